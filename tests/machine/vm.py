@@ -1,0 +1,104 @@
+"""A QEMU guest, reached by SSH on loopback. It can reach nothing outside itself."""
+
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+BOOT_TIMEOUT_S = 300
+KERNEL_OPTIONS = "root=/dev/nvme0n1 rw console=ttyS0 quiet mitigations=off audit=0 net.ifnames=0"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Machine:
+    def __init__(self, disk_folder, keep_changes=False):
+        self.disk_folder = disk_folder
+        self.scratch = Path(tempfile.mkdtemp(prefix="hostagent-vm-"))
+        self.ssh_port = free_port()
+        self.qemu = None
+        base = disk_folder / "disk.img"
+        if keep_changes:
+            self.drive = f"file={base},format=raw"
+        else:
+            overlay = self.scratch / "overlay.qcow2"
+            subprocess.run(["qemu-img", "create", "-qf", "qcow2", "-F", "raw", "-b", base, overlay], check=True)
+            self.drive = f"file={overlay},format=qcow2"
+
+    def __enter__(self):
+        try:
+            self.boot()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        if self.qemu:
+            self.cut_power()
+        shutil.rmtree(self.scratch)
+
+    def boot(self):
+        accelerator = os.environ.get("HOSTAGENT_TEST_ACCEL", "tcg")
+        self.qemu = subprocess.Popen(
+            [
+                *("qemu-system-x86_64", "-nodefaults", "-display", "none", "-no-reboot"),
+                *("-machine", "q35", "-accel", accelerator, "-cpu", "max", "-smp", "2", "-m", "4G"),
+                *("-kernel", self.disk_folder / "vmlinuz", "-append", KERNEL_OPTIONS),
+                # This kernel has NVMe built in, so it needs no initrd.
+                *("-drive", f"{self.drive},if=none,id=disk", "-device", "nvme,drive=disk,serial=root"),
+                *("-netdev", f"user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{self.ssh_port}-:22"),
+                *("-device", "virtio-net-pci,netdev=net,romfile=", "-device", "virtio-rng-pci"),
+                *("-serial", f"file:{self.scratch}/console.log"),
+            ],
+            stdin=subprocess.DEVNULL,
+        )
+        deadline = time.monotonic() + BOOT_TIMEOUT_S
+        while self.run("true", check=False).returncode:
+            if self.qemu.poll() is not None or time.monotonic() > deadline:
+                console = (self.scratch / "console.log").read_text(errors="replace")
+                raise RuntimeError(f"The test machine didn't boot:\n{console[-4000:]}")
+            time.sleep(1)
+
+    def power_off(self):
+        self.run("systemctl poweroff", check=False)
+        self.qemu.wait(timeout=BOOT_TIMEOUT_S)
+
+    def cut_power(self):
+        self.qemu.kill()
+        self.qemu.wait()
+
+    def ssh_command(self, script, *options):
+        settings = {
+            "StrictHostKeyChecking": "no",
+            "UserKnownHostsFile": "/dev/null",
+            "LogLevel": "ERROR",
+            "BatchMode": "yes",
+            "ConnectTimeout": "5",
+            "ControlMaster": "auto",
+            "ControlPath": self.scratch / "ssh",
+            "ControlPersist": "yes",
+        }
+        return [
+            *("ssh", "-F", "none", "-i", self.disk_folder / "key", "-p", str(self.ssh_port), *options),
+            *(f"-o{name}={value}" for name, value in settings.items()),
+            *("root@127.0.0.1", f"set -e\n{script}"),
+        ]
+
+    def run(self, script, check=True, stdin=b"", timeout_s=300):
+        result = subprocess.run(self.ssh_command(script), input=stdin, capture_output=True, timeout=timeout_s)
+        result.stdout, result.stderr = (text.decode(errors="replace") for text in (result.stdout, result.stderr))
+        if check and result.returncode:
+            raise RuntimeError(f"{script}\nexited with {result.returncode}:\n{result.stdout}{result.stderr}")
+        return result
+
+    def write(self, path, content, mode="644"):
+        data = content.encode() if isinstance(content, str) else content
+        self.run(f"install -D -m {mode} /dev/stdin {shlex.quote(str(path))}", stdin=data)
