@@ -33,7 +33,13 @@ def disk():
     """A folder with `disk.img`, `vmlinuz` and the SSH `key`."""
     dependencies = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
     settings = sorted(path for path in GUEST.rglob("*") if path.is_file())
-    inputs = [Path(__file__), *settings, dependencies, images.llama_archive().parent.name, smollm().parent.name]
+    inputs = [
+        Path(__file__),
+        *settings,
+        dependencies,
+        images.llama_archive().parent.name,
+        smollm().parent.name,
+    ]
     return cached("disk", inputs, lambda folder: _build(folder, dependencies))
 
 

@@ -29,7 +29,9 @@ class Machine:
             self.drive = f"file={base},format=raw"
         else:
             overlay = self.scratch / "overlay.qcow2"
-            subprocess.run(["qemu-img", "create", "-qf", "qcow2", "-F", "raw", "-b", base, overlay], check=True)
+            subprocess.run(
+                ["qemu-img", "create", "-qf", "qcow2", "-F", "raw", "-b", base, overlay], check=True
+            )
             self.drive = f"file={overlay},format=qcow2"
 
     def __enter__(self):
@@ -94,7 +96,9 @@ class Machine:
 
     def run(self, script, check=True, stdin=b"", timeout_s=300):
         result = subprocess.run(self.ssh_command(script), input=stdin, capture_output=True, timeout=timeout_s)
-        result.stdout, result.stderr = (text.decode(errors="replace") for text in (result.stdout, result.stderr))
+        result.stdout, result.stderr = (
+            text.decode(errors="replace") for text in (result.stdout, result.stderr)
+        )
         if check and result.returncode:
             raise RuntimeError(f"{script}\nexited with {result.returncode}:\n{result.stdout}{result.stderr}")
         return result

@@ -1,0 +1,1 @@
+"""The daemon: the switch, and the API that serves it."""

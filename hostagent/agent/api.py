@@ -1,0 +1,204 @@
+"""The control socket: HTTP and JSON. Long answers are streams of events, one JSON object a line."""
+
+import contextlib
+import json
+import pwd
+import queue
+import re
+import secrets
+import socket
+import socketserver
+import struct
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from pydantic import ValidationError
+
+from hostagent import codec
+from hostagent.agent import operations, status
+from hostagent.agent.operations import Operations, Request
+from hostagent.agent.parts import Parts
+from hostagent.agent.progress import Event, Progress, as_failure
+from hostagent.agent.resolve import Resolver
+from hostagent.config.host import MAIN_GROUP
+from hostagent.exits import Exit
+from hostagent.findings import Failure, Invalid, Refused
+from hostagent.quadlet import unit_name
+
+MAX_BODY_BYTES = 4096
+MAX_CONNECTIONS = 128
+MAX_ROWS = 1_000_000
+CLIENT_TIMEOUT_S = 600
+
+Answer = dict[str, Any] | Iterator[Event | None]
+
+
+class Api(socketserver.ThreadingMixIn, socketserver.UnixStreamServer):
+    daemon_threads = True
+
+    def __init__(
+        self, listener: socket.socket, parts: Parts, operations: Operations, on_change: Callable[[], None]
+    ) -> None:
+        socketserver.BaseServer.__init__(self, listener.getsockname(), _Handler)
+        self.socket = listener
+        self.parts, self.operations, self.on_change = parts, operations, on_change
+        self.under_way: dict[str, Progress] = {}
+        self.vacancies = threading.BoundedSemaphore(MAX_CONNECTIONS)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Api
+    timeout = CLIENT_TIMEOUT_S
+
+    def do_GET(self) -> None:
+        self._serve(
+            {
+                "/v1/status": lambda: status.status(self.server.parts),
+                "/v1/profiles": lambda: status.profiles(self.server.parts),
+                "/v1/profiles/([^/]+)/unit": self._unit,
+                "/v1/history": self._history,
+                r"/v1/history/(\d{1,15})": self._switch,
+                "/v1/logs": self._logs,
+            }
+        )
+
+    def do_POST(self) -> None:
+        self._serve(
+            {"/v1/(switch|rollback|stop|pull)": self._operate, r"/v1/operations/(\w+)/cancel": self._cancel}
+        )
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Operations log themselves."""
+
+    def _serve(self, routes: dict[str, Callable[..., Answer]]) -> None:
+        has_room = self.server.vacancies.acquire(blocking=False)
+        try:
+            try:
+                if not has_room:
+                    raise Refused.of(
+                        "busy", f"The daemon already has {MAX_CONNECTIONS} clients.", "Try again."
+                    )
+                code, answer = HTTPStatus.OK, self._route(routes)
+            except Exception as error:
+                answer = _failed(error)
+                code = {Exit.INVALID: HTTPStatus.BAD_REQUEST, Exit.REFUSED: HTTPStatus.CONFLICT}.get(
+                    answer["exit_code"], HTTPStatus.INTERNAL_SERVER_ERROR
+                )
+            # A client that leaves stops nothing but its own stream.
+            with contextlib.suppress(OSError):
+                self._send(code, answer)
+        finally:
+            if has_room:
+                self.server.vacancies.release()
+
+    def _route(self, routes: dict[str, Callable[..., Answer]]) -> Answer:
+        url = urlsplit(self.path)
+        self._query = dict(parse_qsl(url.query))
+        # Only compared: the daemon never reads a folder that a client names.
+        own = self.server.parts.locations.config
+        if (expected := self._query.get("config")) and expected != str(own.resolve()):
+            message = f"The daemon serves {own}, not {expected}."
+            raise Invalid.of(
+                "other-configuration", message, f"Copy the profiles to {own}, and leave out --config."
+            )
+        for pattern, answer in routes.items():
+            if found := re.fullmatch(pattern, url.path):
+                return answer(*map(unquote, found.groups()))
+        message = f"The daemon has no route {self.command} {url.path[:100]}."
+        raise Invalid.of("unknown-route", message, "Restart hostagent.service if it was just upgraded.")
+
+    def _send(self, code: HTTPStatus, answer: Answer) -> None:
+        self.send_response(code)
+        self.send_header(
+            "Content-Type", "application/json" if isinstance(answer, dict) else "application/x-ndjson"
+        )
+        self.end_headers()
+        lines: Iterable[Event | None] = [answer] if isinstance(answer, dict) else answer
+        for line in lines:
+            self.wfile.write(b"\n" if line is None else json.dumps(line).encode() + b"\n")
+
+    def _operate(self, name: str) -> Answer:
+        request, actor = self._request(), _actor(self.connection)
+        # The operation never waits for the client, which may be suspended or gone.
+        events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+        api, key = self.server, secrets.token_hex(8)
+        api.under_way[key] = progress = Progress(events.put)
+
+        def operate() -> None:
+            try:
+                result = getattr(api.operations, name)(request, actor, progress)
+            except Exception as error:
+                result = _failed(error)
+            progress.emit("result", result=result)
+            events.put(None)
+            del api.under_way[key]
+            api.on_change()
+
+        progress.emit("accepted", operation=key)
+        threading.Thread(target=operate, daemon=True).start()
+        return iter(events.get, None)
+
+    def _cancel(self, key: str) -> Answer:
+        if progress := self.server.under_way.get(key):
+            progress.cancel()
+        return {"cancelled": progress is not None}
+
+    def _request(self) -> Request:
+        length = self.headers.get("Content-Length", "0")
+        if not re.fullmatch(r"\d{1,9}", length, re.ASCII) or int(length) > MAX_BODY_BYTES:
+            raise Invalid.of("bad-request", f"A request may have {MAX_BODY_BYTES} bytes.", "Send names only.")
+        try:
+            return codec.load(Request, self.rfile.read(int(length)) or b"{}")
+        except ValidationError as error:
+            problem = error.errors()[0]
+            message = f"Bad request: {'.'.join(map(str, problem['loc']))}: {problem['msg']}."
+            raise Invalid.of("bad-request", message, "Send names only.") from error
+
+    def _unit(self, name: str) -> Answer:
+        parts = self.server.parts
+        configuration = parts.configuration()
+        return {"unit": parts.units.render(Resolver(parts, configuration, name).local(), configuration)}
+
+    def _history(self) -> Answer:
+        switches = self.server.parts.store.history(self._count("limit", 20), self._query.get("profile"))
+        return {"switches": [operations.report(self.server.parts, switch) for switch in switches]}
+
+    def _switch(self, number: str) -> Answer:
+        if switch := self.server.parts.store.switch(int(number)):
+            return operations.report(self.server.parts, switch)
+        raise Invalid.of("unknown-switch", f"There is no switch {number}.", "See `hostagent history`.")
+
+    def _logs(self) -> Answer:
+        unit = unit_name(status.profile_to_read(self.server.parts, self._query.get("profile"), MAIN_GROUP))
+        entries = self.server.parts.journal.entries(unit, self._count("lines", 100), "follow" in self._query)
+        return ({"event": "line", **asdict(entry)} if entry else None for entry in entries)
+
+    def _count(self, name: str, default: int) -> int:
+        text = self._query.get(name, str(default))
+        if not re.fullmatch(r"\d{1,9}", text, re.ASCII) or int(text) > MAX_ROWS:
+            raise Invalid.of("bad-request", f"{name} must be a number up to {MAX_ROWS}.", "Correct it.")
+        return int(text)
+
+
+def _failed(error: Exception) -> dict[str, Any]:
+    failure: Failure = as_failure(error)
+    return {"findings": [asdict(finding) for finding in failure.findings], "exit_code": failure.exit_code}
+
+
+def _actor(connection: socket.socket) -> str:
+    """Who asks, by the kernel's word. Under sudo, that is the user who logged in."""
+    pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    with contextlib.suppress(OSError, ValueError):
+        login_uid = int(Path(f"/proc/{pid}/loginuid").read_text())
+        uid = login_uid if uid == 0 and login_uid != 2**32 - 1 else uid
+    try:
+        name = pwd.getpwuid(uid).pw_name
+    except KeyError:
+        name = f"uid {uid}"
+    return f"{name} (pid {pid})"

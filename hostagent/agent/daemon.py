@@ -1,0 +1,65 @@
+"""Puts the real parts together, and runs until systemd stops it."""
+
+import threading
+
+import structlog
+from gi.repository import GLib
+
+from hostagent import __version__
+from hostagent.agent.api import Api
+from hostagent.agent.lock import HostLock
+from hostagent.agent.operations import Operations
+from hostagent.agent.parts import Parts
+from hostagent.agent.units import Units
+from hostagent.agent.upkeep import Upkeep
+from hostagent.findings import Invalid
+from hostagent.host import cdi, service, unit_files
+from hostagent.host.journal import Journal
+from hostagent.host.podman import Podman
+from hostagent.host.server import Servers
+from hostagent.host.systemd import Systemd
+from hostagent.locations import Locations
+from hostagent.store import Store
+
+
+def run(locations: Locations) -> None:
+    own_unit = service.Service()
+    if own_unit.listener is None:
+        fix = f"{locations.systemctl} enable --now hostagent.socket hostagent.service"
+        raise Invalid.of("not-activated", "The daemon gets its socket from systemd.", fix)
+    service.log_to_journal()
+
+    upkeep_wanted = threading.Event()
+
+    def on_job_done(unit: str) -> None:
+        if unit.startswith("model@"):
+            upkeep_wanted.set()
+
+    store = Store(locations.state / "state.db")
+    systemd = Systemd(locations.is_system, on_job_done)
+    parts = Parts(
+        locations=locations,
+        store=store,
+        systemd=systemd,
+        podman=Podman(locations),
+        journal=Journal(locations.is_system),
+        servers=Servers(),
+        units=Units(locations, store, systemd, unit_files.find_generator()),
+        cdi_folders=cdi.FOLDERS,
+    )
+    lock = HostLock()
+    operations = Operations(parts, lock)
+    Upkeep(parts, lock, operations, upkeep_wanted).start()
+    api = Api(own_unit.listener, parts, operations, upkeep_wanted.set)
+    threading.Thread(target=api.serve_forever, args=(None,), daemon=True).start()
+
+    def feed_watchdog() -> bool:
+        own_unit.notify("WATCHDOG=1")
+        return True
+
+    if own_unit.watchdog_s:
+        GLib.timeout_add(int(own_unit.watchdog_s * 1000 / 4), feed_watchdog)
+    own_unit.notify("READY=1")
+    structlog.get_logger().info("ready", version=__version__, config=str(locations.config))
+    # SIGTERM needs no handler: a switch in flight is on record, and the next daemon takes it over.
+    GLib.MainLoop().run()

@@ -1,0 +1,193 @@
+"""What a client can ask the daemon to change."""
+
+import difflib
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from hostagent.agent import preflight
+from hostagent.agent.lock import HostLock
+from hostagent.agent.parts import Parts
+from hostagent.agent.progress import Progress
+from hostagent.agent.resolve import Resolver, require_intact
+from hostagent.agent.switch import Transaction
+from hostagent.config.host import MAIN_GROUP
+from hostagent.config.values import quoted
+from hostagent.exits import Exit
+from hostagent.findings import Failure, Finding, Invalid, Refused, suggest
+from hostagent.revision import Revision
+from hostagent.store import Outcome, Switch
+
+Result = dict[str, Any]
+
+EXIT_CODES: dict[Outcome | None, Exit | None] = {
+    None: None,
+    "done": Exit.DONE,
+    "unchanged": Exit.DONE,
+    "refused": Exit.REFUSED,
+    "cancelled": Exit.REFUSED,
+    "rolled-back": Exit.ROLLED_BACK,
+    "failed": Exit.FAILED,
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """Names only: whoever can write a profile can run a container, and a client can't write one."""
+
+    __pydantic_config__ = {"extra": "forbid", "strict": True}  # noqa: RUF012
+
+    profile: str | None = None
+    group: str | None = None
+    wait: bool = False
+    dry_run: bool = False
+
+
+class Operations:
+    def __init__(self, parts: Parts, lock: HostLock) -> None:
+        self._parts, self._lock = parts, lock
+
+    def switch(self, request: Request, actor: str, progress: Progress) -> Result:
+        name = request.profile or self._parts.configuration().default(request.group or MAIN_GROUP)
+        if request.dry_run:
+            return self._dry_run(name)
+        self._parts.configuration().profile(name)
+        with self._lock.held(f"a switch to {name} by {actor}", progress, request.wait):
+            # Read again: the file may have changed during the wait.
+            configuration = self._parts.configuration()
+            resolver, group = Resolver(self._parts, configuration, name), configuration.profile(name).group
+            if request.group not in (None, group):
+                raise Invalid.of(
+                    "unknown-profile", f"{name} belongs to the group {group}.", "Leave out --group."
+                )
+
+            def resolve() -> Revision:
+                progress.step("resolve", f"Resolving {name}")
+                known = resolver.local()
+                if not known.is_pinned:
+                    # Better refused before a long download than after it.
+                    preflight.check(self._parts, known, self._parts.units.running().get(group))
+                return resolver.fetch(known, progress)
+
+            return self._transact("switch", group, name, actor, progress, resolve)
+
+    def rollback(self, request: Request, actor: str, progress: Progress) -> Result:
+        group = self._group(request)
+        with self._lock.held(f"a rollback by {actor}", progress, request.wait):
+            current = self._parts.units.running().get(group) or self._parts.store.committed().get(group)
+            if (target := self._parts.store.committed_before(group, current)) is None:
+                message = f"The group {group} has no earlier revision."
+                raise Refused.of("nothing-to-roll-back-to", message, "Use `hostagent switch`.")
+
+            def resolve() -> Revision:
+                require_intact(self._parts, target)
+                return target
+
+            return self._transact("rollback", group, target.profile, actor, progress, resolve)
+
+    def stop(self, request: Request, actor: str, progress: Progress) -> Result:
+        with self._lock.held(f"a stop by {actor}", progress, request.wait):
+            return self._transact("stop", self._group(request), None, actor, progress, lambda: None)
+
+    def pull(self, request: Request, actor: str, progress: Progress) -> Result:
+        configuration = self._parts.configuration()
+        name = request.profile or configuration.default(request.group or MAIN_GROUP)
+        resolver = Resolver(self._parts, configuration, name)
+        # Without the lock, so that a long download never holds up a rollback.
+        revision = resolver.fetch(resolver.local(), progress, refresh=True)
+        findings = []
+        with self._lock.held(None, progress, wait=True):
+            in_use = [*self._parts.units.running().values(), *self._parts.store.committed().values()]
+            if all(it.profile != name for it in in_use):
+                self._parts.store.set_unit(revision)
+                self._parts.units.sync()
+                self._parts.units.reload()
+            elif revision not in in_use:
+                message = f"{name} keeps the revision that it has."
+                findings.append(
+                    Finding("revision-pending", message, f"hostagent switch {name}", "info", name)
+                )
+        return {**describe(revision), "findings": [asdict(it) for it in findings], "exit_code": Exit.DONE}
+
+    def recover(self) -> None:
+        """The caller holds the lock."""
+        for record in self._parts.store.in_flight():
+            Transaction(self._parts, record, Progress()).recover()
+
+    def _transact(
+        self,
+        kind: Literal["switch", "rollback", "stop"],
+        group: str,
+        profile: str | None,
+        actor: str,
+        progress: Progress,
+        resolve: Callable[[], Revision | None],
+    ) -> Result:
+        try:
+            record = self._parts.store.begin(Switch(kind, group, profile, actor, time.time()))
+        except Failure as error:
+            raise Refused(*error.findings) from error
+        progress.emit("begun", switch=record.id)
+        return report(self._parts, Transaction(self._parts, record, progress).run(resolve))
+
+    def _dry_run(self, name: str) -> Result:
+        configuration, units = self._parts.configuration(), self._parts.units
+        target = Resolver(self._parts, configuration, name).local()
+        outgoing = units.running().get(target.group)
+        findings = preflight.check(self._parts, target, outgoing)
+        before, after = units.installed_text(name), units.render(target, configuration)
+        missing = [str(model.reference) for model in target.models if not model.files]
+        return {
+            **describe(target),
+            "previous_profile": outgoing and outgoing.profile,
+            "changes": not (target == outgoing == self._parts.store.committed().get(target.group)),
+            "to_fetch": [*([] if target.image.id else [target.image.reference]), *missing],
+            "unit_diff": "".join(
+                difflib.unified_diff(before.splitlines(True), after.splitlines(True), "installed", "new", n=0)
+            ),
+            "findings": [asdict(finding) for finding in findings],
+            "exit_code": Exit.DONE,
+        }
+
+    def _group(self, request: Request) -> str:
+        """Works from the store, so that a broken configuration can't block a stop or a rollback."""
+        configuration, pulled = self._parts.configuration(), self._parts.store.units()
+        if request.profile:
+            running = {
+                it.profile: group
+                for group, it in (
+                    *self._parts.store.committed().items(),
+                    *self._parts.units.running().items(),
+                )
+            }
+            if request.profile in running:
+                return running[request.profile]
+            if request.profile not in pulled:
+                configuration.profile(request.profile)
+            raise Refused.of("not-running", f"{request.profile} isn't running.", "See `hostagent status`.")
+        declared = configuration.host.group_names if configuration.host else [MAIN_GROUP]
+        known = {*declared, *(revision.group for revision in pulled.values())}
+        if (group := request.group or MAIN_GROUP) not in known:
+            raise Invalid.of("unknown-group", f"There is no group {quoted(group)}.", suggest(group, known))
+        return group
+
+
+def report(parts: Parts, switch: Switch) -> Result:
+    serving = {"done": switch.revision, "unchanged": switch.revision, "rolled-back": switch.previous_revision}
+    revision = parts.store.find_revision(serving.get(switch.outcome or ""))
+    return {**asdict(switch), "url": revision and revision.url, "exit_code": EXIT_CODES[switch.outcome]}
+
+
+def describe(revision: Revision) -> Result:
+    return {
+        "profile": revision.profile,
+        "group": revision.group,
+        "revision": revision.id if revision.is_pinned else None,
+        "image": revision.image.exact_name,
+        "version": revision.image.release.version,
+        "models": [
+            {"name": str(model.reference), "repository": model.repository, "commit": model.commit}
+            for model in revision.models
+        ],
+    }

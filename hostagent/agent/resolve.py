@@ -1,0 +1,121 @@
+"""Turns a profile into a revision, fetching its image and models where they are missing."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from hostagent import revision as revisions
+from hostagent.agent.parts import Parts
+from hostagent.agent.progress import Progress
+from hostagent.config.folder import Configuration
+from hostagent.config.profile import ModelReference
+from hostagent.findings import Finding, Refused
+from hostagent.host import model_files
+from hostagent.revision import Image, Model, Revision
+from hostagent.runtimes import RUNTIMES
+
+if TYPE_CHECKING:
+    from hostagent.host.hub import Hub
+
+
+class Resolver:
+    def __init__(self, parts: Parts, configuration: Configuration, name: str) -> None:
+        self._parts, self._name = parts, name
+        self._profile = configuration.profile(name)
+        self._host = configuration.valid_host()
+        self._runtime = RUNTIMES[self._profile.runtime]
+
+    def local(self) -> Revision:
+        """From what this host has now. Whatever it lacks stays unpinned."""
+        models = [self._local_model(reference) for reference in self._runtime.models(self._profile)]
+        return self._build(self._parts.podman.find(self._profile.image), models)
+
+    def fetch(self, known: Revision, progress: Progress, refresh: bool = False) -> Revision:
+        """With `refresh`, also asks the registry and the hub whether the tag or the branch has moved."""
+        image, podman = known.image, self._parts.podman
+        is_published = "/" in image.reference and not image.reference.startswith("localhost/")
+        if is_published and (refresh or image.id is None):
+            progress.step("pull", f"Pulling {image.reference}")
+            image = progress.run(
+                lambda: podman.pull(known.image.reference, progress.transfer(known.image.reference))
+            )
+        elif image.id is None:
+            raise Refused.of(
+                "image-missing", f"This host has no image {image.reference}.", "Build or load it."
+            )
+        models = [
+            self._download(model.reference, progress)
+            if not model.reference.is_path and (refresh or not model.files)
+            else model
+            for model in known.models
+        ]
+        podman.keep(image)
+        return self._build(image, models)
+
+    def _build(self, image: Image | None, models: list[Model]) -> Revision:
+        return revisions.build(
+            self._name, self._profile, self._host, image and self._with_release(image), models
+        )
+
+    def _with_release(self, image: Image) -> Image:
+        store, query = self._parts.store, self._runtime.release_query(self._profile)
+        if query is None:
+            return image
+        assert image.id
+        if (release := store.release(self._runtime.name, image.id)) is None:
+            output = self._parts.podman.output_of(image, *query)
+            release = self._runtime.read_release(image.tag, output)
+            if output:
+                store.set_release(self._runtime.name, image.id, release)
+        return replace(image, release=release)
+
+    def _local_model(self, reference: ModelReference) -> Model:
+        if reference.is_path:
+            return model_files.pin(reference, self._runtime.weight_format)
+        pinned = self._parts.store.model(reference, self._runtime.weight_format)
+        return pinned if pinned and not model_files.changed_file(pinned) else Model(reference)
+
+    def _download(self, reference: ModelReference, progress: Progress) -> Model:
+        # Imported here because most switches never need it, and it is large.
+        from hostagent.host.hub import Unreachable
+
+        progress.step("download", f"Fetching {reference}")
+        hub, weight_format = self.hub(), self._runtime.weight_format
+        earlier = self._parts.store.model(reference, weight_format)
+        try:
+            listing = progress.run(
+                lambda: hub.find(reference, weight_format, earlier.repository if earlier else None)
+            )
+        except Unreachable as error:
+            if earlier or not (model := hub.cached(reference, weight_format)):
+                raise
+            progress.finding(
+                Finding("hub-unreachable", f"{error} Using the copy in the cache.", "", "warning")
+            )
+        else:
+            model = progress.run(lambda: hub.download(listing, progress.transfer(listing.repository)))
+        self._parts.store.set_model(model, weight_format)
+        return model
+
+    def hub(self) -> Hub:
+        from hostagent.host.hub import Hub
+
+        secret = self._host.hub_token_secret
+        return Hub(token=secret and self._parts.podman.secret(secret).strip())
+
+
+def require_intact(parts: Parts, revision: Revision) -> None:
+    """An old revision can run again only with the very image and weights that it had."""
+    fix = f"Put it back, or take what is there now: hostagent switch {revision.profile}"
+    if problem := lost_weights(revision):
+        raise Refused.of("model-missing", problem, fix)
+    if parts.podman.find(revision.image.exact_name) is None:
+        raise Refused.of("image-missing", f"The image {revision.image.exact_name} is no longer here.", fix)
+
+
+def lost_weights(revision: Revision) -> str | None:
+    for model in revision.models:
+        if file := model_files.changed_file(model):
+            return f"{file.path} is gone or has changed since {revision.profile} was pinned to it."
+    return None

@@ -1,0 +1,136 @@
+"""What runs and what could, read from systemd each time, so that it is true after any `systemctl`."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from hostagent import revision as revisions
+from hostagent.agent.operations import describe
+from hostagent.agent.parts import Parts
+from hostagent.config.folder import Configuration
+from hostagent.config.host import MAIN_GROUP
+from hostagent.findings import Finding, Invalid
+from hostagent.host.unit_state import UnitState
+from hostagent.listing import list_profiles
+from hostagent.quadlet import unit_name
+from hostagent.revision import Revision
+from hostagent.runtimes import RUNTIMES
+
+
+def status(parts: Parts) -> dict[str, Any]:
+    configuration = parts.configuration()
+    committed, running, states = parts.store.committed(), parts.units.running(), parts.units.states()
+    in_flight = parts.store.in_flight()
+    names = configuration.host.group_names if configuration.host else [MAIN_GROUP]
+    groups, findings = [], [*parts.units.findings]
+    for name in dict.fromkeys([*names, *committed, *running]):
+        revision = running.get(name) or committed.get(name)
+        group = _group(
+            parts, name, revision, states.get(revision.profile, UnitState()) if revision else UnitState()
+        )
+        groups.append({**group, "committed": committed[name].profile if name in committed else None})
+        if revision and all(switch.group != name for switch in in_flight):
+            findings += _findings(configuration, revision, committed.get(name), group["state"])
+    if configuration.findings:
+        message = f"The configuration has {len(configuration.findings)} error(s)."
+        findings.append(Finding("configuration-broken", message, "See `hostagent check`.", "warning"))
+    return {
+        "groups": groups,
+        "switch": asdict(in_flight[0]) if in_flight else None,
+        "findings": [asdict(finding) for finding in findings],
+    }
+
+
+def profiles(parts: Parts) -> dict[str, Any]:
+    configuration, pulled, states = parts.configuration(), parts.store.units(), parts.units.states()
+    committed = {revision.profile for revision in parts.store.committed().values()}
+    rows = list_profiles(configuration, pulled)
+    for row in rows:
+        name, state = row["name"], states.get(row["name"], UnitState())
+        row["committed"] = name in committed
+        row["revision"] = pulled[name].id if name in pulled else None
+        row["state"] = _state(state) if name in pulled or not state.is_idle else "not-pulled"
+    return {"profiles": rows}
+
+
+def _group(parts: Parts, name: str, revision: Revision | None, state: UnitState) -> dict[str, Any]:
+    unit = parts.systemd.details(unit_name(revision.profile)) if revision else None
+    is_silent = revision and state.is_ready and not parts.servers.is_healthy(revision)
+    return {
+        "name": name,
+        **(
+            describe(revision)
+            if revision
+            else dict.fromkeys(("profile", "revision", "image", "version", "models"))
+        ),
+        "group": name,
+        "state": "not-answering" if is_silent else _state(state),
+        "url": revision and revision.url,
+        "since": unit.active_since if unit and state.is_ready else None,
+        "restarts": unit.restarts if unit else 0,
+    }
+
+
+def _state(state: UnitState) -> str:
+    if state.is_ready:
+        return "serving"
+    if state.awaits_restart:
+        return "restarting"
+    if state.is_wanted:
+        return "starting"
+    return {"deactivating": "stopping", "failed": "failed"}.get(state.active, "stopped")
+
+
+def _findings(
+    configuration: Configuration, shown: Revision, committed: Revision | None, state: str
+) -> Iterator[Finding]:
+    name = shown.profile
+    logs = f"Read its log: hostagent logs {name}"
+    if state == "not-answering":
+        yield Finding("not-answering", f"{name} is up, but its health check fails.", logs, profile=name)
+    elif state in ("restarting", "failed"):
+        yield Finding("server-died", f"{name} has died.", logs, profile=name)
+    elif state == "stopped" and (
+        configuration.host is None or configuration.host.starts_at_boot(shown.group)
+    ):
+        message = f"{name} is committed, but was stopped; it comes back at boot."
+        yield Finding(
+            "stopped", message, f"Run `hostagent switch {name}`, or `hostagent stop`.", "warning", name
+        )
+    if shown != committed:
+        at_boot = f"{committed.profile} comes back" if committed else "nothing starts"
+        message = f"{name} was started outside hostagent; at boot {at_boot}."
+        yield Finding("not-committed", message, f"To keep it: hostagent switch {name}", "warning", name)
+    if name not in configuration.names and configuration.host:
+        message = f"{name} has no file any more; it keeps its unit until it is replaced."
+        yield Finding("profile-deleted", message, "Switch to another profile.", "info", name)
+    elif _is_edited(configuration, shown):
+        message = f"{name} has changed since this revision was made."
+        yield Finding("profile-edited", message, f"To apply it: hostagent switch {name}", "info", name)
+
+
+def _is_edited(configuration: Configuration, revision: Revision) -> bool:
+    try:
+        profile = configuration.profile(revision.profile)
+        pins = (revision.runtime, revision.image.reference, [model.reference for model in revision.models])
+        if pins != (profile.runtime, profile.image, RUNTIMES[profile.runtime].models(profile)):
+            return True
+        host = configuration.valid_host()
+        return revisions.build(revision.profile, profile, host, revision.image, revision.models) != revision
+    except Invalid:
+        return False
+
+
+def profile_to_read(parts: Parts, name: str | None, group: str) -> str:
+    """Whose log is meant: the named profile, or the one that runs, or the last that was tried."""
+    if name:
+        configuration = parts.configuration()
+        if name not in configuration.names and not parts.store.history(1, name):
+            configuration.profile(name)
+        return name
+    if revision := parts.units.running().get(group) or parts.store.committed().get(group):
+        return revision.profile
+    for switch in parts.store.history(20):
+        if last := switch.profile or switch.previous_profile:
+            return last
+    raise Invalid.of("unknown-profile", "Nothing has run yet.", "Name a profile.")

@@ -1,0 +1,255 @@
+"""The one transaction. A rollback is a switch to an older revision, and a stop is a switch to nothing.
+
+Each step is recorded before it begins, so that a daemon that dies can be followed by one that
+finishes the switch or undoes it.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import structlog
+
+from hostagent.agent import preflight
+from hostagent.agent.parts import Parts
+from hostagent.agent.progress import Cancelled, Progress, as_failure
+from hostagent.findings import Failure, Finding
+from hostagent.host.unit_state import UnitState
+from hostagent.quadlet import unit_name
+from hostagent.revision import Revision
+from hostagent.runtimes import RUNTIMES
+from hostagent.runtimes.causes import known_cause, root_cause
+from hostagent.store import Outcome, Switch
+
+# Until one of these steps has been recorded, what ran before is untouched.
+DISRUPTIVE_STEPS = ("stop", "start", "verify", "commit", "undo")
+
+log = structlog.get_logger()
+
+
+class Transaction:
+    def __init__(self, parts: Parts, record: Switch, progress: Progress) -> None:
+        self._parts, self._record, self._progress = parts, record, progress
+        self._target = parts.store.find_revision(record.revision)
+        self._previous = parts.store.find_revision(record.previous_revision)
+        self._invocation: str | None = None
+
+    def run(self, resolve: Callable[[], Revision | None]) -> Switch:
+        try:
+            self._resolve(resolve)
+            if self._is_so_already():
+                return self._finish("unchanged")
+            self._check()
+            self._stage()
+            self._stop()
+            self._start_and_verify()
+            return self._commit()
+        except Exception as error:
+            return self._undo(error)
+
+    def recover(self) -> Switch:
+        """Takes over a switch whose daemon died."""
+        try:
+            is_under_way = self._target is None or (
+                self._is_installed(self._target) and self._is_up(self._target)
+            )
+            if not is_under_way or self._record.step not in ("start", "verify", "commit"):
+                message = f"The daemon or the host went down during the step {self._record.step}."
+                raise Failure.of("interrupted", message, "Run the command again.")
+            self._start_and_verify()
+            return self._commit()
+        except Exception as error:
+            return self._undo(error)
+
+    def _resolve(self, resolve: Callable[[], Revision | None]) -> None:
+        self._target = target = resolve()
+        self._previous = previous = self._parts.units.running().get(self._record.group)
+        self._note(
+            profile=target and target.profile,
+            revision=target and target.id,
+            previous_profile=previous and previous.profile,
+            previous_revision=previous and previous.id,
+        )
+
+    def _is_so_already(self) -> bool:
+        committed = self._parts.store.committed().get(self._record.group)
+        is_ready = self._target is None or self._state(self._target).is_ready
+        return self._target == self._previous == committed and is_ready
+
+    def _check(self) -> None:
+        if self._target:
+            self._step("check", "Checking the host")
+            self._report(*preflight.check(self._parts, self._target, self._previous))
+
+    def _stage(self) -> None:
+        if self._target:
+            self._step("stage", "Preparing the unit")
+            self._parts.units.stage(self._target)
+
+    def _stop(self) -> None:
+        # A revision that someone started by hand needs only to be verified and committed.
+        if self._previous and not (self._previous == self._target and self._is_up(self._previous)):
+            self._step("stop", f"Stopping {self._previous.profile}")
+            self._parts.systemd.stop(unit_name(self._previous.profile)).result()
+
+    def _start_and_verify(self) -> None:
+        if (target := self._target) is None:
+            return
+        is_fresh = self._state(target).is_idle
+        self._step("start", f"Starting {target.profile}", self._parts.store.last_start_s(target.profile))
+        began = time.monotonic()
+        job = self._parts.systemd.start(unit_name(target.profile))
+        self._require_started(target, self._progress.wait_for(job))
+        self._step("verify", "Asking for an answer")
+        self._progress.run(lambda: self._verify(target))
+        self._note(start_s=round(time.monotonic() - began, 2) if is_fresh else None)
+
+    def _commit(self) -> Switch:
+        self._step("commit", "Committing")
+        self._parts.store.commit(self._ended("done"), self._target)
+        # Nothing after the commit may undo it. The daemon's upkeep writes the files again, and reloads.
+        try:
+            self._parts.units.sync()
+        except Exception:
+            log.exception("writing units after a commit failed")
+        self._report(*(it for it in self._parts.units.findings if it.profile == self._record.profile))
+        return self._finish("done")
+
+    def _undo(self, error: Exception) -> Switch:
+        is_disrupted = self._record.step in DISRUPTIVE_STEPS
+        self._report(*as_failure(error).findings)
+        if not is_disrupted or (self._target and self._target == self._previous and self._is_left_running()):
+            with contextlib.suppress(Failure):
+                self._parts.units.sync()
+            cause: Outcome = "failed" if is_disrupted else "refused"
+            return self._finish("cancelled" if isinstance(error, Cancelled) else cause)
+
+        self._note(step="undo")
+        self._save_if_possible()
+        try:
+            self._withdraw_target()
+            self._restore_previous()
+        except Exception as second_error:
+            self._report(*as_failure(second_error).findings, *self._explain(self._previous))
+            name = self._record.previous_profile or "the earlier state"
+            message = f"Couldn't bring back {name} either. THE GROUP {self._record.group} IS NOT SERVING."
+            self._report(
+                Finding("rollback-failed", message, "Mend the cause above, then run `hostagent switch`.")
+            )
+            return self._finish("failed")
+        if self._previous:
+            return self._finish("rolled-back")
+        return self._finish("cancelled" if isinstance(error, Cancelled) else "failed")
+
+    def _withdraw_target(self) -> None:
+        # After a reboot the unit may already be running the earlier revision again.
+        if self._target and self._is_installed(self._target):
+            self._progress.step("undo", f"Withdrawing {self._target.profile}")
+            self._parts.systemd.stop(unit_name(self._target.profile)).result()
+            self._parts.systemd.reset_failed(unit_name(self._target.profile))
+
+    def _restore_previous(self) -> None:
+        systemd, units, previous = self._parts.systemd, self._parts.units, self._previous
+        if previous is None:
+            self._report(*self._explain(self._target))
+            units.sync()
+            return
+        self._progress.step(
+            "undo", f"Restoring {previous.profile}", self._parts.store.last_start_s(previous.profile)
+        )
+        if self._target and self._target.profile == previous.profile:
+            units.stage(previous)
+        job = systemd.start(unit_name(previous.profile))
+        # The failed run's log is read while the old model loads, so that it costs no downtime.
+        self._report(*self._explain(self._target))
+        self._require_started(previous, job.result())
+        self._verify(previous)
+        units.sync()
+
+    def _require_started(self, revision: Revision, result: str) -> None:
+        unit = unit_name(revision.profile)
+        if result == "canceled":
+            message = f"Someone else stopped {unit}, or started another profile of its group."
+            raise Failure.of("start-cancelled", message, "Run the command again.")
+        self._invocation = self._parts.systemd.details(unit).invocation
+        if result != "done":
+            fix = f"Read its log: hostagent logs {revision.profile}"
+            raise Failure(
+                Finding("start-failed", f"{revision.profile} didn't start.", fix, profile=revision.profile)
+            )
+
+    def _verify(self, revision: Revision) -> None:
+        secret = dict(revision.secrets).get(RUNTIMES[revision.runtime].api_key_variable or "")
+        # llama-server takes a list of keys.
+        api_key = secret and self._parts.podman.secret(secret).split(",")[0].strip()
+        self._parts.servers.verify(revision, api_key)
+
+    def _explain(self, revision: Revision | None) -> list[Finding]:
+        """The root cause, from the log of the run that just failed and no other."""
+        invocation, self._invocation = self._invocation, None
+        if revision is None or invocation is None:
+            return []
+        lines, causes = self._parts.journal.run_log(invocation), RUNTIMES[revision.runtime].causes
+        has_died = self._record.findings[-1].code == "start-failed"
+        cause = root_cause(lines, causes) if has_died else known_cause(lines, causes)
+        return [replace(cause, profile=revision.profile)] if cause else []
+
+    def _step(self, name: str, text: str, expected_s: float | None = None) -> None:
+        self._progress.check()
+        # Noted only once it is stored: a step that couldn't be recorded never began.
+        self._parts.store.update(replace(self._record, step=name), self._target)
+        self._note(step=name)
+        self._progress.step(name, text, expected_s)
+        log.info("step", switch=self._record.id, step=name, profile=self._record.profile)
+
+    def _finish(self, outcome: Outcome) -> Switch:
+        self._record = record = self._ended(outcome)
+        self._save_if_possible()
+        write = log.info if outcome in ("done", "unchanged", "cancelled") else log.error
+        causes = " ".join(finding.message for finding in record.findings)
+        write(
+            record.kind,
+            switch=record.id,
+            profile=record.profile,
+            outcome=outcome,
+            by=record.actor,
+            findings=causes,
+        )
+        return record
+
+    def _ended(self, outcome: Outcome) -> Switch:
+        return replace(
+            self._record, outcome=outcome, duration_s=round(max(time.time() - self._record.started_at, 0), 2)
+        )
+
+    def _save_if_possible(self) -> None:
+        """A full disk must not stop the old model from coming back."""
+        try:
+            self._parts.store.update(self._record, self._target)
+        except Failure as error:
+            log.error("recording a switch failed", switch=self._record.id, cause=str(error))
+
+    def _note(self, **changes: Any) -> None:
+        self._record = replace(self._record, **changes)
+
+    def _report(self, *findings: Finding) -> None:
+        self._note(findings=(*self._record.findings, *findings))
+        for finding in findings:
+            self._progress.finding(finding)
+
+    def _state(self, revision: Revision) -> UnitState:
+        return self._parts.units.states().get(revision.profile, UnitState())
+
+    def _is_up(self, revision: Revision) -> bool:
+        state = self._state(revision)
+        return state.is_wanted and not state.awaits_restart
+
+    def _is_left_running(self) -> bool:
+        with contextlib.suppress(Failure):
+            return self._previous is not None and self._is_up(self._previous)
+        return False
+
+    def _is_installed(self, revision: Revision) -> bool:
+        return self._parts.units.installed(revision.profile) == revision

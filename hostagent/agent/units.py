@@ -1,0 +1,161 @@
+"""Keeps the Quadlet files, and systemd's view of them, in line with the store and the configuration."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hostagent import quadlet
+from hostagent import revision as revisions
+from hostagent.config.folder import Configuration
+from hostagent.findings import Finding, Invalid, Refused
+from hostagent.host import unit_files
+from hostagent.host.unit_files import UnitFolder
+from hostagent.host.unit_state import UnitState
+from hostagent.locations import Locations
+from hostagent.revision import Revision
+from hostagent.runtimes import load_configuration
+from hostagent.store import Store
+
+if TYPE_CHECKING:
+    from hostagent.host.systemd import Systemd
+
+
+class Units:
+    """Lasting files hold only what may start at boot or by hand. A revision on trial goes in a folder that
+    outranks them and that a reboot empties, so no power cut can leave an unproven revision in charge."""
+
+    def __init__(self, locations: Locations, store: Store, systemd: Systemd, generator: Path) -> None:
+        self._locations, self._store, self._systemd, self._generator = locations, store, systemd, generator
+        self._lasting = UnitFolder(locations.quadlets)
+        self._trials = UnitFolder(locations.trial_quadlets)
+        # An earlier daemon may have died between a write and its reload.
+        self._needs_reload = True
+        self.findings: tuple[Finding, ...] = ()
+
+    def states(self) -> dict[str, UnitState]:
+        """By profile."""
+        states = self._systemd.states(quadlet.unit_name("*"))
+        return {unit.removeprefix("model@").removesuffix(".service"): state for unit, state in states.items()}
+
+    def running(self) -> dict[str, Revision]:
+        """By group: what runs, or is about to."""
+        wanted = [profile for profile, state in self.states().items() if state.is_wanted]
+        return {it.group: it for profile in wanted if (it := self.installed(profile))}
+
+    def installed(self, profile: str) -> Revision | None:
+        """The revision that this profile's unit would start."""
+        text = self._trials.read(profile) or self._lasting.read(profile)
+        revision_id = text and quadlet.revision_id(text)
+        return self._store.find_revision(revision_id) if revision_id else None
+
+    def render(self, revision: Revision, configuration: Configuration) -> str:
+        neighbours = _neighbours({**self._wanted(configuration), revision.profile: revision})
+        return self._render(revision, neighbours, self._boot_choices(configuration))
+
+    def installed_text(self, profile: str) -> str:
+        return self._lasting.read(profile) or ""
+
+    def require_own_file(self, profile: str) -> None:
+        for folder in (self._trials, self._lasting):
+            if folder.is_foreign(profile):
+                raise Refused(_foreign(folder.file(profile), profile))
+
+    def stage(self, revision: Revision) -> None:
+        """Makes the profile's unit start this revision, until `sync` is called without it."""
+        self.sync(trial=revision)
+        self.reload()
+        unit = self._systemd.details(quadlet.unit_name(revision.profile))
+        folder = self._trials if self._trials.read(revision.profile) else self._lasting
+        if unit.load_state != "loaded" or unit.source_path != str(folder.file(revision.profile)):
+            name = quadlet.unit_name(revision.profile)
+            source = f"comes from {unit.source_path or 'another file'}"
+            message = f"{name} {source if unit.load_state == 'loaded' else f'is {unit.load_state}'}."
+            fix = f"Look for a mask, another unit or a broken drop-in: {self._locations.systemctl} cat {name}"
+            raise Refused.of("unit-unusable", message, fix)
+        if self.installed(revision.profile) != revision:
+            raise Refused(*self.findings)
+
+    def sync(self, trial: Revision | None = None) -> None:
+        """A file that can't be written becomes a finding, so that a full disk never blocks a rollback."""
+        configuration = load_configuration(self._locations.config)
+        wanted = self._wanted(configuration)
+        if trial and wanted.get(trial.profile) == trial:
+            trial = None
+        neighbours = _neighbours({**wanted, trial.profile: trial} if trial else wanted)
+        at_boot = self._boot_choices(configuration)
+        findings = [
+            _foreign(self._lasting.file(name), name) for name in wanted if self._lasting.is_foreign(name)
+        ]
+
+        def put(folder: UnitFolder, profile: str, text: str | None) -> bool:
+            try:
+                self._needs_reload |= folder.remove(profile) if text is None else folder.write(profile, text)
+            except OSError as error:
+                message = f"Can't write {folder.file(profile)}: {error.strerror}."
+                findings.append(
+                    Finding("unit-unwritable", message, "Check that its disk has room.", profile=profile)
+                )
+                return False
+            return True
+
+        # The new boot choice goes first: two choices still boot one model, and none would boot nothing.
+        unwritten = {
+            name
+            for name in sorted(wanted, key=lambda name: wanted[name].id not in at_boot)
+            if not put(self._lasting, name, self._render(wanted[name], neighbours, at_boot))
+        }
+        if configuration.host:
+            for name in {*self._lasting.profiles(), *self._store.units()} - wanted.keys():
+                self._retire(name, put(self._lasting, name, None))
+        for name in self._trials.profiles():
+            is_only_copy = name in unwritten and self.installed(name) == wanted[name]
+            if not is_only_copy and not (trial and trial.profile == name):
+                put(self._trials, name, None)
+        if trial:
+            text = self._render(trial, neighbours, set())
+            unit_files.check_with_generator(self._generator, self._locations.runtime, trial.profile, text)
+            put(self._trials, trial.profile, text)
+        self.findings = tuple(findings)
+
+    def reload(self) -> None:
+        if self._needs_reload:
+            self._systemd.reload()
+            self._needs_reload = False
+
+    def _retire(self, profile: str, is_removed: bool) -> None:
+        if is_removed and profile in self._store.units():
+            self._store.forget_unit(profile)
+            self._systemd.reset_failed(quadlet.unit_name(profile))
+
+    def _wanted(self, configuration: Configuration) -> dict[str, Revision]:
+        """A pulled profile keeps its revision for as long as it has a file, runs or is committed."""
+        pulled = self._store.units()
+        kept = {*configuration.names, *(revision.profile for revision in self._store.committed().values())}
+        if pulled.keys() - kept:
+            kept |= {name for name, state in self.states().items() if not state.is_idle}
+        if not configuration.host:
+            return pulled
+        wanted = {name: revision for name, revision in pulled.items() if name in kept}
+        for name in configuration.profiles.keys() - wanted.keys():
+            # `check` and `switch` report a profile that has no revision.
+            with contextlib.suppress(Invalid):
+                wanted[name] = revisions.build(name, configuration.profiles[name], configuration.host)
+        return wanted
+
+    def _boot_choices(self, configuration: Configuration) -> set[str]:
+        host, committed = configuration.host, self._store.committed()
+        return {it.id for group, it in committed.items() if host is None or host.starts_at_boot(group)}
+
+    def _render(self, revision: Revision, neighbours: dict[str, quadlet.Neighbour], at_boot: set[str]) -> str:
+        return quadlet.render(revision, neighbours, self._locations.state, revision.id in at_boot)
+
+
+def _neighbours(revisions: dict[str, Revision]) -> dict[str, quadlet.Neighbour]:
+    return {name: quadlet.Neighbour(revision.group, revision.gpus) for name, revision in revisions.items()}
+
+
+def _foreign(file: Path, profile: str) -> Finding:
+    message = f"{file} wasn't written by hostagent, which leaves it alone."
+    return Finding("unit-foreign", message, "Move it away, or rename the profile.", profile=profile)

@@ -1,0 +1,41 @@
+"""The command line: parse, call, print. Commands import what they need, so that the rest start quickly."""
+
+from pathlib import Path
+
+import click
+
+from hostagent import __version__, locations
+from hostagent.cli import changes, profiles, reports
+from hostagent.cli.session import Session, command
+from hostagent.findings import Failure
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.option("--config", type=click.Path(path_type=Path), metavar="DIR", help="The configuration folder.")
+@click.option("--system/--user", "is_system", default=None, help="Whose hostagent: the system's or your own.")
+@click.version_option(__version__, prog_name="hostagent")
+@click.pass_context
+def main(context: click.Context, config: Path | None, is_system: bool | None) -> None:
+    """Switches the model servers of this host, and puts the old one back if the new one fails.
+
+    \b
+    Exit codes: 0 done; 1 failed; 2 bad usage or configuration;
+    3 refused, nothing changed; 4 failed and rolled back; 5 could not tell.
+    """
+    where = {None: locations.for_client, True: locations.of_system, False: locations.of_user}[is_system]()
+    context.obj = Session(where._replace(config=config.absolute()) if config else where, config is not None)
+
+
+@command(hidden=True)
+def daemon(session: Session) -> None:
+    """Runs the daemon. hostagent.service calls this."""
+    try:
+        from hostagent.agent.daemon import run
+    except ModuleNotFoundError as error:
+        fix = "Install python3-gobject (python3-gi on Debian), and make the venv with --system-site-packages."
+        raise Failure.of("module-missing", f"The daemon needs the module {error.name}.", fix) from error
+    run(session.locations)
+
+
+for each in (*changes.COMMANDS, *reports.COMMANDS, *profiles.COMMANDS, daemon):
+    main.add_command(each)

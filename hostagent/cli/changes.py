@@ -1,0 +1,110 @@
+"""Commands that change what runs."""
+
+from collections.abc import Callable
+
+import click
+
+from hostagent.cli import text
+from hostagent.cli.client import Json, failure_of
+from hostagent.cli.follow import Follower
+from hostagent.cli.session import Session, command
+
+group_option = click.option("--group", metavar="GROUP", help="The group to act on.  [default: main]")
+wait_option = click.option("--wait", is_flag=True, help="If another switch is under way, go next.")
+
+
+@command()
+@click.argument("profile", required=False)
+@group_option
+@wait_option
+@click.option("--dry-run", is_flag=True, help="Check and show what would change; fetch and change nothing.")
+def switch(session: Session, **request: object) -> None:
+    """Replace the running model, or put it back if PROFILE fails.
+
+    Without PROFILE, switches to the default of host.yaml. Ctrl-C undoes the switch; closing the
+    terminal doesn't stop it.
+    """
+    _operate(session, "switch", request, _show_dry_run if request["dry_run"] else _show_outcome)
+
+
+@command()
+@group_option
+@wait_option
+def rollback(session: Session, **request: object) -> None:
+    """Go back to the revision that ran before this one."""
+    _operate(session, "rollback", request, _show_outcome)
+
+
+@command()
+@click.argument("profile", required=False)
+@group_option
+@wait_option
+def stop(session: Session, **request: object) -> None:
+    """Stop a group's model, and keep it from starting at boot."""
+    _operate(session, "stop", request, _show_outcome)
+
+
+@command()
+@click.argument("profile", required=False)
+def pull(session: Session, **request: object) -> None:
+    """Fetch a profile's image and models ahead of time."""
+    _operate(session, "pull", request, _show_pins)
+
+
+def _operate(session: Session, name: str, request: Json, show: Callable[[Json], None]) -> None:
+    follower = Follower(session.client)
+    result = follower.run(name, request)
+    if "group" not in result:
+        raise failure_of(result)
+    text.show_findings(follower.unshown(result), to_errors=True)
+    session.finish(result, show, result["exit_code"])
+
+
+def _show_outcome(result: Json) -> None:
+    profile, previous, took = (
+        result["profile"],
+        result["previous_profile"],
+        text.duration(result["duration_s"]),
+    )
+    match result["outcome"]:
+        case "done" if profile:
+            text.say(
+                f"{profile} is serving at {result['url']} (revision {result['revision']}, {took}).", "green"
+            )
+        case "done":
+            text.say(
+                f"Stopped {previous}." if previous else "Nothing was running; nothing starts at boot now."
+            )
+        case "unchanged":
+            text.say(
+                f"{profile} is already serving at {result['url']}." if profile else "Nothing is running."
+            )
+        case "rolled-back":
+            revision = result["previous_revision"]
+            text.say(f"Rolled back: {previous} is serving again (revision {revision}, {took}).", "yellow")
+        case "failed":
+            text.say(
+                "Failed." if previous else "Failed. Nothing was running before, and nothing runs now.", "red"
+            )
+        case outcome:
+            text.say(f"{outcome.capitalize()}. Nothing was changed.", "yellow")
+
+
+def _show_dry_run(result: Json) -> None:
+    if not result["changes"]:
+        click.echo(f"{result['profile']} already runs this revision; a switch would do nothing.")
+        return
+    for name in result["to_fetch"]:
+        click.echo(f"Would fetch {name}.")
+    stopping = f"stop {result['previous_profile']} and " if result["previous_profile"] else ""
+    click.echo(f"Would {stopping}start {result['profile']}.")
+    click.echo(text.printable(result["unit_diff"]), nl=False)
+
+
+def _show_pins(result: Json) -> None:
+    click.echo(f"{result['profile']}: revision {result['revision']}\n  {result['image']}")
+    for model in result["models"]:
+        click.echo(f"  {model['repository']}@{model['commit']}" if model["commit"] else f"  {model['name']}")
+
+
+COMMANDS = (switch, rollback, stop, pull)

@@ -1,0 +1,82 @@
+"""Talks to the daemon."""
+
+import http.client
+import json
+import socket
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlencode
+
+from hostagent.exits import Exit
+from hostagent.findings import Failure, Finding, Invalid, Refused
+from hostagent.locations import Locations
+
+ANSWER_TIMEOUT_S = 180
+
+Json = dict[str, Any]
+
+
+class NoDaemon(Failure):
+    pass
+
+
+class Client:
+    def __init__(self, locations: Locations, has_own_config: bool) -> None:
+        self._locations = locations
+        self._expected = {"config": locations.config.resolve()} if has_own_config else {}
+
+    def get(self, path: str, **query: object) -> Json:
+        return self._one(self._lines("GET", path, query, None, ANSWER_TIMEOUT_S))
+
+    def post(self, path: str) -> Json:
+        return self._one(self._lines("POST", path, {}, None, ANSWER_TIMEOUT_S))
+
+    def stream(self, path: str, body: Json | None = None, **query: object) -> Iterator[Json]:
+        return self._lines("GET" if body is None else "POST", path, query, body, None)
+
+    def hung_up(self) -> NoDaemon:
+        fix = f"See `{self._locations.systemctl} status hostagent`."
+        return NoDaemon.of("daemon-unreachable", "The daemon didn't finish its answer.", fix)
+
+    def _one(self, lines: Iterator[Json]) -> Json:
+        for line in lines:
+            return line
+        raise self.hung_up()
+
+    def _lines(
+        self, method: str, path: str, query: Json, body: Json | None, timeout_s: int | None
+    ) -> Iterator[Json]:
+        given = {key: value for key, value in {**query, **self._expected}.items() if value is not None}
+        connection = http.client.HTTPConnection("localhost")
+        connection.sock = self._connect(timeout_s)
+        try:
+            url = f"{path}?{urlencode(given, errors='replace')}"
+            connection.request(method, url, None if body is None else json.dumps(body))
+            with connection.getresponse() as response:
+                if response.status != 200:
+                    raise failure_of(json.load(response))
+                yield from (json.loads(line) for line in response if line.strip())
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise self.hung_up() from error
+        finally:
+            connection.close()
+
+    def _connect(self, timeout_s: int | None) -> socket.socket:
+        path = self._locations.control_socket
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection.connect(str(path))
+        except OSError as error:
+            connection.close()
+            fix = f"{self._locations.systemctl} enable --now hostagent.socket hostagent.service"
+            if isinstance(error, PermissionError):
+                fix = "Use sudo, or join the group: sudo usermod -aG hostagent $USER, and log in again."
+            message = f"Can't reach the daemon at {path}: {error.strerror or error}."
+            raise NoDaemon.of("daemon-unreachable", message, fix) from error
+        connection.settimeout(timeout_s)
+        return connection
+
+
+def failure_of(answer: Json) -> Failure:
+    kind = {Exit.INVALID: Invalid, Exit.REFUSED: Refused}.get(answer["exit_code"], Failure)
+    return kind(*(Finding(**finding) for finding in answer["findings"]))

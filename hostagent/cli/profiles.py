@@ -1,0 +1,81 @@
+"""Commands that read the configuration, and need no daemon."""
+
+import contextlib
+from dataclasses import asdict
+from urllib.parse import quote
+
+import click
+
+from hostagent.cli import text
+from hostagent.cli.client import Json
+from hostagent.cli.session import Session, command
+from hostagent.exits import Exit
+from hostagent.findings import Invalid, Refused, has_error
+
+
+@command()
+def check(session: Session) -> None:
+    """Validate the configuration, and show every error at once."""
+    from hostagent import offline
+
+    names, findings = offline.check(session.locations.config)
+
+    def show(result: Json) -> None:
+        text.show_findings(result["findings"])
+        errors = sum(finding.severity == "error" for finding in findings)
+        text.say(f"{len(names)} profile(s), {errors or 'no'} error(s).")
+
+    result = {"profiles": names, "findings": [asdict(finding) for finding in findings]}
+    session.finish(result, show, Exit.INVALID if has_error(findings) else Exit.DONE)
+
+
+@command("list")
+def list_(session: Session) -> None:
+    """Show the profiles."""
+    result = session.ask_if_possible("/v1/profiles")
+    if result is None:
+        from hostagent.listing import list_profiles
+        from hostagent.runtimes import load_configuration
+
+        configuration = load_configuration(session.locations.config)
+        if not configuration.names and configuration.findings:
+            raise Invalid(*configuration.findings)
+        result = {"profiles": list_profiles(configuration)}
+    session.finish(result, _show_profiles)
+
+
+@command()
+@click.argument("profile")
+def render(session: Session, profile: str) -> None:
+    """Print a profile's Quadlet file.
+
+    Where its image or model isn't pinned yet, or no daemon runs, it shows the tag and the name.
+    """
+    result = None
+    # A missing model or a stopped Podman is no reason not to show the unit.
+    with contextlib.suppress(Refused):
+        result = session.ask_if_possible(
+            f"/v1/profiles/{quote(profile, safe='', errors='replace') or '%20'}/unit"
+        )
+    if result is None:
+        from hostagent import offline
+
+        result = {"unit": offline.render(session.locations, profile)}
+    session.finish(result, lambda it: click.echo(it["unit"], nl=False))
+
+
+def _show_profiles(result: Json) -> None:
+    def notes(row: Json) -> str:
+        marks = [word for word in ("default", "committed") if row[word]]
+        return ", ".join(marks if row["file"] == "valid" else [*marks, f"file {row['file']}"])
+
+    text.show_table(
+        ("PROFILE", "GROUP", "RUNTIME", "MODEL", "CONTEXT", "STATE", "NOTES"),
+        (
+            (*(row[key] for key in ("name", "group", "runtime", "model", "context", "state")), notes(row))
+            for row in result["profiles"]
+        ),
+    )
+
+
+COMMANDS = (check, list_, render)

@@ -1,0 +1,87 @@
+"""Commands that ask the daemon what runs and what happened."""
+
+import contextlib
+import json
+import time
+
+import click
+
+from hostagent.cli import text
+from hostagent.cli.client import Json
+from hostagent.cli.session import Session, command
+from hostagent.exits import Exit
+
+COUNT = click.IntRange(0, 1_000_000)
+
+
+@command()
+def status(session: Session) -> None:
+    """Show what runs, and anything wrong with it."""
+    result = session.client.get("/v1/status")
+    has_error = any(finding["severity"] == "error" for finding in result["findings"])
+    session.finish(result, _show_status, Exit.FAILED if has_error else Exit.DONE)
+
+
+@command()
+@click.argument("profile", required=False)
+@click.option("-n", "--limit", type=COUNT, metavar="N", default=20, show_default=True, help="How many.")
+def history(session: Session, profile: str | None, limit: int) -> None:
+    """Show past switches, and why those that failed did."""
+    session.finish(session.client.get("/v1/history", profile=profile, limit=limit), _show_history)
+
+
+@command()
+@click.argument("profile", required=False)
+@click.option("-f", "--follow", is_flag=True, help="Keep printing new lines.")
+@click.option("-n", "--lines", type=COUNT, metavar="N", default=100, show_default=True, help="How many.")
+def logs(session: Session, profile: str | None, follow: bool, lines: int) -> None:
+    """Show a server's log; by default, the running one's."""
+    with contextlib.suppress(KeyboardInterrupt):
+        for entry in session.client.stream("/v1/logs", profile=profile, lines=lines, follow=follow or None):
+            line = f"{text.clock(entry['time'])} {entry['message']}"
+            click.echo(
+                json.dumps({key: entry[key] for key in ("time", "message")}) if session.as_json else line
+            )
+
+
+def _show_status(result: Json) -> None:
+    text.show_table(
+        ("GROUP", "PROFILE", "STATE", "FOR", "URL", "REVISION", "COMMITTED"),
+        (
+            (
+                *(group["name"], group["profile"], group["state"]),
+                group["since"] and text.duration(max(time.time() - group["since"], 0)),
+                *(group["url"], group["revision"], group["committed"]),
+            )
+            for group in result["groups"]
+        ),
+    )
+    if switch := result["switch"]:
+        click.echo(f"Under way: {_action(switch)} by {switch['actor']}, at the step {switch['step']}.")
+    text.show_findings(result["findings"])
+
+
+def _show_history(result: Json) -> None:
+    def causes(switch: Json) -> str:
+        codes = [finding["code"] for finding in switch["findings"]]
+        return ", ".join(["forced"] * switch["forced"] + codes)
+
+    text.show_table(
+        ("WHEN", "WHAT", "FROM", "OUTCOME", "TOOK", "BY", "NOTES"),
+        (
+            (
+                *(text.clock(switch["started_at"]), _action(switch), switch["previous_profile"]),
+                switch["outcome"] or f"at {switch['step']}",
+                None if switch["duration_s"] is None else text.duration(switch["duration_s"]),
+                *(switch["actor"].partition(" (")[0], causes(switch)),
+            )
+            for switch in reversed(result["switches"])
+        ),
+    )
+
+
+def _action(switch: Json) -> str:
+    return f"{switch['kind']} to {switch['profile']}" if switch["profile"] else f"stop {switch['group']}"
+
+
+COMMANDS = (status, history, logs)

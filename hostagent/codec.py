@@ -1,0 +1,28 @@
+"""Frozen values to JSON and back."""
+
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+T = TypeVar("T")
+
+_adapters: dict[type, TypeAdapter[Any]] = {}
+
+
+def dump(value: Any) -> str:
+    return _adapter(type(value)).dump_json(value).decode()
+
+
+def load(kind: type[T], text: str | bytes) -> T:
+    value: T = _adapter(kind).validate_json(text)
+    return value
+
+
+def without_defaults(value: Any) -> Any:
+    return _adapter(type(value)).dump_python(value, mode="json", exclude_defaults=True)
+
+
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    if kind not in _adapters:
+        _adapters[kind] = TypeAdapter(kind)
+    return _adapters[kind]

@@ -1,0 +1,188 @@
+"""One YAML file as plain text, lists and mappings, with the line of everything in it.
+
+Scalars stay text, so `no`, `1.10` and `010` reach a server as they were typed.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import yaml
+
+from hostagent.findings import Finding, Invalid
+from hostagent.sizes import KIB
+
+MAX_FILE_BYTES = 256 * KIB
+MAX_DEPTH = 16
+MAX_VALUES = 10_000
+MAX_EXPANDED_CHARACTERS = 2 * MAX_FILE_BYTES
+
+# Keys directly under these are the user's own names, so their spelling is kept.
+NAMED_BY_USER = {"env", "secrets", "groups"}
+
+Value: TypeAlias = "str | list[Value] | dict[str, Value]"
+Place: TypeAlias = tuple[str | int, ...]
+
+
+class Blank(str):
+    """A value left empty or written as `null`: the key counts as unset."""
+
+
+@dataclass(frozen=True)
+class Document:
+    path: Path
+    values: dict[str, Value]
+    lines: dict[Place, int]
+    duplicates: tuple[Finding, ...]
+
+    def finding(self, place: Place, code: str, message: str, fix: str) -> Finding:
+        """An error at this place, or at the nearest enclosing place that the file has."""
+        while place and place not in self.lines:
+            place = place[:-1]
+        return Finding(code, message, fix, file=str(self.path), line=self.lines.get(place, 1))
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        if not path.is_file():
+            raise _invalid(path, 1, "file-unreadable", "This isn't a regular file.", "Replace or remove it.")
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        fix = "Check its owner and mode."
+        raise _invalid(path, 1, "file-unreadable", f"Can't read it: {error.strerror}.", fix) from error
+    if len(content) > MAX_FILE_BYTES:
+        message = f"The file is larger than {MAX_FILE_BYTES // KIB} KiB."
+        raise _invalid(path, 1, "file-too-large", message, "Mount long text into the container as a volume.")
+    return content
+
+
+def parse(path: Path, content: bytes) -> Document:
+    text = _decode(path, content)
+    reader = _Reader(path, yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)))
+    try:
+        return Document(path, reader.document(), reader.lines, tuple(reader.duplicates))
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        message = f"Not valid YAML: {error.problem} {error.context or ''}".strip() + "."
+        fix = "Indent with spaces, and quote values that contain ': ' or start with a symbol."
+        raise _invalid(path, mark.line + 1 if mark else 1, "yaml-syntax", message, fix) from error
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, max(text.find(chr(error.character)), 0)) + 1
+        message = f"YAML doesn't allow the character U+{error.character:04X}."
+        raise _invalid(path, line, "yaml-syntax", message, "Remove it.") from error
+
+
+def _decode(path: Path, content: bytes) -> str:
+    try:
+        return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise _invalid(path, line, "file-encoding", "The file isn't UTF-8.", "Save it as UTF-8.") from error
+
+
+def _invalid(path: Path, line: int, code: str, message: str, fix: str) -> Invalid:
+    return Invalid(Finding(code, message, fix, file=str(path), line=line))
+
+
+class _Reader:
+    """Builds values from parser events, so that a limit stops it before any work is done."""
+
+    def __init__(self, path: Path, events: Iterator[yaml.Event]) -> None:
+        self.path = path
+        self.events = events
+        self.lines: dict[Place, int] = {}
+        self.anchors: dict[str | None, tuple[Value, int, int]] = {}
+        self.value_count = 0
+        self.character_count = 0
+        self.duplicates: list[Finding] = []
+
+    def document(self) -> dict[str, Value]:
+        found: Value | None = None
+        for event in self.events:
+            if not isinstance(event, yaml.NodeEvent):
+                continue
+            value = self._value(event, ())
+            if isinstance(value, Blank):
+                continue
+            if found is not None:
+                raise self._error(
+                    event, "yaml-syntax", "A second YAML document starts here.", "Keep one a file."
+                )
+            if not isinstance(value, dict):
+                raise self._error(event, "yaml-syntax", "Expected settings.", "Write lines of `key: value`.")
+            found = value
+        return found if isinstance(found, dict) else {}
+
+    def _value(self, event: yaml.Event, place: Place) -> Value:
+        assert isinstance(event, yaml.NodeEvent)
+        if len(place) > MAX_DEPTH:
+            raise self._error(event, "yaml-too-deep", f"Nested more than {MAX_DEPTH} deep.", "Flatten it.")
+        if isinstance(event, yaml.AliasEvent):
+            return self._alias(event)
+        values_before, characters_before = self.value_count, self.character_count
+        value: Value
+        if isinstance(event, yaml.ScalarEvent):
+            is_blank = not event.style and event.value.lower() in ("", "~", "null")
+            value = Blank(event.value) if is_blank else event.value
+            self._count(event, 1, len(event.value))
+        else:
+            self._count(event, 1, 0)
+            value = self._list(place) if isinstance(event, yaml.SequenceStartEvent) else self._mapping(place)
+        if event.anchor:
+            self.anchors[event.anchor] = (
+                value,
+                self.value_count - values_before,
+                self.character_count - characters_before,
+            )
+        return value
+
+    def _alias(self, event: yaml.AliasEvent) -> Value:
+        if event.anchor not in self.anchors:
+            message = f"The alias *{event.anchor} has no finished anchor above it."
+            raise self._error(event, "yaml-syntax", message, "Quote the value if the * is meant as text.")
+        value, values, characters = self.anchors[event.anchor]
+        self._count(event, values, characters)
+        return value
+
+    def _list(self, place: Place) -> list[Value]:
+        items: list[Value] = []
+        while not isinstance(event := next(self.events), yaml.SequenceEndEvent):
+            self.lines[*place, len(items)] = _line(event)
+            items.append(self._value(event, (*place, len(items))))
+        return items
+
+    def _mapping(self, place: Place) -> dict[str, Value]:
+        entries: dict[str, Value] = {}
+        merged: dict[str, Value] = {}
+        while not isinstance(event := next(self.events), yaml.MappingEndEvent):
+            if not isinstance(event, yaml.ScalarEvent):
+                raise self._error(event, "yaml-syntax", "A key must be plain text.", "Quote it.")
+            keeps_spelling = len(place) == 1 and place[0] in NAMED_BY_USER
+            key = event.value if keeps_spelling else event.value.strip().lower().replace("-", "_")
+            if key in entries:
+                message = f"{event.value} is set twice; the first is on line {self.lines[*place, key]}."
+                self.duplicates += self._error(event, "duplicate-key", message, "Keep one of them.").findings
+            self.lines.setdefault((*place, key), _line(event))
+            value = self._value(next(self.events), (*place, key))
+            if key == "<<" and isinstance(value, dict):
+                merged |= value
+            else:
+                entries[key] = value
+        return merged | entries
+
+    def _count(self, event: yaml.Event, values: int, characters: int) -> None:
+        self.value_count += values
+        self.character_count += characters
+        if self.value_count > MAX_VALUES or self.character_count > MAX_EXPANDED_CHARACTERS:
+            limit = f"{MAX_VALUES:,} values or {MAX_EXPANDED_CHARACTERS // KIB} KiB"
+            message = f"With its aliases expanded, the file holds more than {limit}."
+            raise self._error(event, "yaml-too-large", message, "Remove the repetition.")
+
+    def _error(self, event: yaml.Event, code: str, message: str, fix: str) -> Invalid:
+        return _invalid(self.path, _line(event), code, message, fix)
+
+
+def _line(event: yaml.Event) -> int:
+    return event.start_mark.line + 1 if event.start_mark else 1

@@ -1,0 +1,184 @@
+"""A configuration folder, with every error in it. A broken profile spoils only itself."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from hostagent.config import document, values
+from hostagent.config.document import Place
+from hostagent.config.host import MAIN_GROUP, Host
+from hostagent.config.profile import Profile
+from hostagent.config.settings import Settings, Validated, validate
+from hostagent.findings import Finding, Invalid, suggest
+
+MAX_PROFILES = 1000
+
+
+class Mistake(NamedTuple):
+    """Something wrong in a file whose values are each fine by themselves."""
+
+    place: Place
+    code: str
+    message: str
+    fix: str
+
+
+Review = Callable[[Profile], Iterable[Mistake]]
+S = TypeVar("S", bound=Settings)
+
+
+@dataclass(frozen=True)
+class Configuration:
+    folder: Path
+    host: Host | None
+    """None where `host.yaml` or the folder itself is broken."""
+    profiles: Mapping[str, Profile]
+    broken: frozenset[str]
+    findings: tuple[Finding, ...]
+
+    @property
+    def names(self) -> list[str]:
+        return sorted({*self.profiles, *self.broken})
+
+    def valid_host(self) -> Host:
+        if self.host is None:
+            raise Invalid(*(finding for finding in self.findings if finding.profile is None))
+        return self.host
+
+    def profile(self, name: str) -> Profile:
+        self.valid_host()
+        if name in self.broken:
+            raise Invalid(*(finding for finding in self.findings if finding.profile == name))
+        if name not in self.profiles:
+            message = f"{self.folder} has no profile {values.quoted(name)}."
+            raise Invalid.of("unknown-profile", message, suggest(name, self.names))
+        return self.profiles[name]
+
+    def default(self, group: str) -> str:
+        host = self.valid_host()
+        if group not in host.group_names:
+            message = f"There is no group {values.quoted(group)}."
+            raise Invalid.of("unknown-group", message, suggest(group, host.group_names))
+        if name := host.default_of(group):
+            return name
+        fix = "Name a profile, or set `default` in host.yaml."
+        raise Invalid.of("no-default", f"The group {group} has no default profile.", fix)
+
+
+def load(folder: Path, review: Review) -> Configuration:
+    folder = folder.absolute()
+    try:
+        files = _files_by_name(folder)
+    except Invalid as error:
+        return Configuration(folder, None, {}, frozenset(), error.findings)
+
+    host_files = files.pop("host", [])
+    host, host_findings = _load_host(host_files, files)
+    profiles: dict[str, Profile] = {}
+    containers: dict[str, str] = {}
+    findings: list[Finding] = []
+    for name, paths in files.items():
+        try:
+            profile = _load_profile(name, paths, review, host, containers)
+        except Invalid as error:
+            findings += (replace(finding, profile=name) for finding in error.findings)
+        else:
+            profiles[name] = profile
+            containers[profile.container_name(name)] = name
+    findings.sort(key=lambda finding: (finding.file or "", finding.line or 0))
+    broken = frozenset(files.keys() - profiles.keys())
+    return Configuration(folder, host, profiles, broken, (*host_findings, *findings))
+
+
+def _files_by_name(folder: Path) -> dict[str, list[Path]]:
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError as error:
+        message = f"Can't read the configuration folder {folder}: {error.strerror}."
+        raise Invalid.of("no-configuration", message, "Create it, or name another with --config.") from error
+    files = defaultdict(list)
+    for path in paths:
+        if path.suffix.lower() in (".yaml", ".yml") and not path.name.startswith((".", "#")):
+            files["host" if path.stem.lower() == "host" else path.stem].append(path)
+    if len(files.keys() - {"host"}) > MAX_PROFILES:
+        message = f"{folder} holds more than {MAX_PROFILES} profiles."
+        raise Invalid.of("too-many-profiles", message, "Move the unused ones to another folder.")
+    return dict(files)
+
+
+def _load_profile(
+    name: str, paths: list[Path], review: Review, host: Host | None, containers: dict[str, str]
+) -> Profile:
+    file = _load_file(Profile, name, paths)
+    profile = file.settings
+    mistakes = [*review(profile), *_clashes(name, profile, host, containers)] if profile else []
+    if (findings := _findings(file, mistakes)) or not profile:
+        raise Invalid(*findings)
+    return profile
+
+
+def _findings(file: Validated[S], mistakes: Iterable[Mistake]) -> list[Finding]:
+    new = (mistake for mistake in mistakes if mistake.place[0] not in file.rejected_keys)
+    return [*file.findings, *(file.document.finding(*mistake) for mistake in new)]
+
+
+def _load_file(kind: type[S], name: str, paths: list[Path]) -> Validated[S]:
+    path = paths[-1]
+    if not values.NAME.fullmatch(name):
+        message = f"No unit can carry the name {values.quoted(name)}."
+        raise Invalid(Finding("bad-name", message, values.NAME_RULE, file=str(path), line=1))
+    if len(paths) > 1:
+        message = f"{paths[0].name} has the same name."
+        raise Invalid(Finding("duplicate-file", message, "Keep one of them.", file=str(path), line=1))
+    return _parse(kind, path, document.read_bytes(path))
+
+
+@functools.lru_cache(maxsize=2 * MAX_PROFILES)
+def _parse(kind: type[Settings], path: Path, content: bytes) -> Validated[Any]:
+    """Cached because the daemon reads the folder again for every request."""
+    return validate(kind, document.parse(path, content))
+
+
+def _load_host(paths: list[Path], profile_names: Iterable[str]) -> tuple[Host | None, list[Finding]]:
+    if not paths:
+        return Host(), []
+    try:
+        file = _load_file(Host, "host", paths)
+    except Invalid as error:
+        return None, list(error.findings)
+    host = file.settings or Host()
+    errors = _findings(file, _group_clashes(host))
+    # A default that names nothing hinders only a `switch` without a name.
+    defaults = [file.document.finding(*mistake) for mistake in _missing_defaults(host, list(profile_names))]
+    return (None if errors else host), errors + defaults
+
+
+def _group_clashes(host: Host) -> Iterator[Mistake]:
+    owners = {host.port: MAIN_GROUP}
+    for name, group in host.groups.items():
+        if name == MAIN_GROUP:
+            fix = "Set its port and default at the top of the file."
+            yield Mistake(("groups", name), "bad-value", "The group main can't be listed under groups.", fix)
+        elif (owner := owners.setdefault(group.port, name)) != name:
+            message = f"Port {group.port} already belongs to the group {owner}."
+            yield Mistake(("groups", name, "port"), "port-clash", message, "Give each group its own port.")
+
+
+def _missing_defaults(host: Host, profile_names: list[str]) -> Iterator[Mistake]:
+    for group in host.group_names:
+        if (default := host.default_of(group)) and default not in profile_names:
+            place = ("default",) if group == MAIN_GROUP else ("groups", group, "default")
+            message = f"The default profile {default} has no file."
+            yield Mistake(place, "unknown-profile", message, suggest(default, profile_names))
+
+
+def _clashes(name: str, profile: Profile, host: Host | None, containers: dict[str, str]) -> Iterator[Mistake]:
+    if host and profile.group not in host.group_names:
+        message = f"host.yaml has no group {profile.group}."
+        yield Mistake(("group",), "unknown-group", message, suggest(profile.group, host.group_names))
+    if owner := containers.get(container := profile.container_name(name)):
+        message = f"The container name {container} already belongs to the profile {owner}."
+        yield Mistake(("container",), "container-clash", message, "Give each profile its own container name.")

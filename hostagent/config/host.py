@@ -1,0 +1,64 @@
+"""The settings of `host.yaml`."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import Field
+
+from hostagent.config import values
+from hostagent.config.settings import Settings
+
+MAIN_GROUP = "main"
+
+
+class Group(Settings):
+    port: values.Port
+    listen: values.Address | None = None
+    default: values.Name | None = None
+    start: Annotated[str, values.scalar(values.choice("boot", "on-demand"))] = "boot"
+    idle_s: values.Seconds | None = Field(None, alias="idle")
+
+
+class DeclaredGpu(Settings):
+    name: values.Text = "GPU"
+    memory_bytes: values.Size = Field(alias="memory")
+    count: values.GpuCount = 1
+
+
+class Reservation(Settings):
+    name: values.Text
+    gpu: values.GpuId = "0"
+    memory: values.GpuShare
+
+
+class Host(Settings):
+    format: values.Format = values.FORMAT
+    port: values.Port = 8000
+    listen: values.Address = "127.0.0.1"
+    default: values.Name | None = None
+    groups: dict[values.Name, Group] = Field(default_factory=dict)
+    gpus: tuple[DeclaredGpu, ...] = ()
+    reserved: tuple[Reservation, ...] = ()
+    hub_token_secret: values.Name | None = None
+
+    @property
+    def group_names(self) -> list[str]:
+        return [MAIN_GROUP, *self.groups]
+
+    def address_of(self, group: str) -> tuple[str, int]:
+        if group == MAIN_GROUP:
+            return self.listen, self.port
+        return self.groups[group].listen or self.listen, self.groups[group].port
+
+    def default_of(self, group: str) -> str | None:
+        return self.default if group == MAIN_GROUP else self.groups[group].default
+
+    def smallest_gpu_bytes(self, gpus: Sequence[str]) -> int | None:
+        sizes = {
+            str(index): size
+            for index, size in enumerate(it.memory_bytes for it in self.gpus for _ in range(it.count))
+        }
+        return min((sizes[gpu] for gpu in gpus if gpu in sizes), default=None)
+
+    def starts_at_boot(self, group: str) -> bool:
+        return group not in self.groups or self.groups[group].start == "boot"

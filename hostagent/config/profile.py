@@ -1,0 +1,150 @@
+"""The settings of one `<profile>.yaml`."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo
+
+from hostagent.config import values
+from hostagent.config.host import MAIN_GROUP
+from hostagent.config.settings import Settings
+from hostagent.config.values import BadValue, quoted, scalar
+
+_IMAGE = (
+    r"[0-9a-f]{64}|(?=.{1,400}$)[A-Za-z0-9][A-Za-z0-9.-]*(:\d{1,5})?(/[a-z0-9][a-z0-9._-]*)*"
+    r"(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?"
+)
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}(:\w[\w.-]{0,62})?", re.ASCII)
+_VOLUME_OPTIONS = {"ro", "rw", "z", "Z", "U", "O", "noexec", "nodev", "nosuid", "rslave", "rshared"}
+
+
+@dataclass(frozen=True)
+class Mount:
+    source: str
+    target: str
+    options: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ModelReference:
+    """A model as a profile names it: an absolute path, or a repository or family on the hub."""
+
+    name: str
+    quantization: str | None = None
+    hub_revision: str | None = None
+
+    @property
+    def is_path(self) -> bool:
+        return self.name.startswith("/")
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.quantization}" if self.quantization and not self.is_path else self.name
+
+
+def _absolute(path: str, info: ValidationInfo) -> str:
+    assert isinstance(info.context, Path)
+    return values.parse_path(os.path.normpath(info.context / os.path.expanduser(path)))  # noqa: PTH111
+
+
+def _is_path(text: str) -> bool:
+    return text.startswith(("/", "./", "../", "~/"))
+
+
+def _model(text: str, info: ValidationInfo) -> str:
+    if _is_path(text):
+        return _absolute(text, info)
+    hub_id = re.sub(r"^(hf://|https://huggingface\.co/|hf\.co/)", "", text.strip())
+    if not _HUB_ID.fullmatch(hub_id) or hub_id.lower().endswith(".gguf"):
+        fix = "Use a hub id like ibm-granite/granite-4.1-8b, or a path that starts with / or ./."
+        raise BadValue(f"{quoted(text)} is neither a hub id nor a path.", fix)
+    return hub_id
+
+
+def _volume(text: object, info: ValidationInfo) -> Mount:
+    source, target, options, *extra = [*str(text).split(":"), "", ""]
+    flags = tuple(options.split(",")) if options else ()
+    is_source = _is_path(source) or values.NAME.fullmatch(source)
+    if any(extra) or not is_source or not target.startswith("/") or not _VOLUME_OPTIONS.issuperset(flags):
+        raise BadValue(f"{quoted(str(text))} isn't a volume.", "Write it like /host/path:/container/path:ro.")
+    source = _absolute(source, info) if _is_path(source) else values.parse_path(source)
+    return Mount(source, values.parse_path(target), flags)
+
+
+def _image(text: str) -> str:
+    example = "Write it like docker.io/vllm/vllm-openai:v0.28.0."
+    image = values.matching(_IMAGE, "an image", example)(text.strip().removeprefix("docker://"))
+    registry, slash, _ = image.partition("/")
+    if not re.fullmatch(r"[0-9a-f]{64}", image) and not (slash and re.search(r"[.:]|^localhost$", registry)):
+        raise BadValue(f"{quoted(text)} doesn't name its registry.", f"Did you mean docker.io/{image}?")
+    return image
+
+
+def _runtime(text: str) -> str:
+    return re.sub(r"[ ._-]", "", text.lower())
+
+
+Model = Annotated[values.Text, AfterValidator(_model)]
+HubRevision = Annotated[
+    str, scalar(values.matching(r"\w[\w./-]{0,127}", "a branch, tag or commit", "Check it."))
+]
+HealthUrl = Annotated[
+    str,
+    scalar(
+        values.matching(
+            r"(http://(localhost|127\.0\.0\.1)(:\d{1,5})?)?/[\w./?=&~-]{0,200}",
+            "a health URL",
+            "Write it as the container sees it, like /health or http://localhost:8080/health.",
+        )
+    ),
+]
+
+
+class Draft(Settings):
+    model: Model
+    tokens: Annotated[int, scalar(values.whole_number(1, 64))] = 5
+    quantization: values.Word | None = None
+    model_revision: HubRevision | None = None
+
+
+class Profile(Settings):
+    format: values.Format = values.FORMAT
+    description: values.Text | None = None
+    runtime: Annotated[str, scalar(_runtime)]
+    image: Annotated[str, scalar(_image)]
+    model: Model | None = None
+    model_revision: HubRevision | None = None
+    quantization: values.Word | None = None
+    served_name: Annotated[str, scalar(values.parse_argument)] | None = None
+    container: values.Name | None = None
+    group: values.Name = MAIN_GROUP
+
+    context: values.Tokens | None = None
+    slots: Annotated[int, scalar(values.whole_number(1, 4096))] | None = None
+    gpus: values.GpuIds | None = None
+    tensor_parallel: values.GpuCount | None = None
+    gpu_memory: values.GpuShare | None = None
+    gpu_layers: Annotated[int, scalar(values.whole_number(0, 999))] | None = None
+    dtype: values.LowerWord | None = None
+    kv_cache_dtype: values.LowerWord | None = None
+    attention_backend: values.LowerWord | None = None
+    cuda_graphs: values.Switch | None = None
+    draft: Draft | None = None
+    tool_parser: values.LowerWord | None = None
+
+    entrypoint: values.Command = ()
+    args: values.Command = ()
+    env: dict[values.Variable, values.Text] = Field(default_factory=dict)
+    secrets: dict[values.Variable, values.Name] = Field(default_factory=dict)
+    volumes: tuple[Annotated[Mount, PlainValidator(_volume)], ...] = ()
+    network: Annotated[str, scalar(values.choice("private", "host"))] = "private"
+    selinux_label: values.Switch | None = None
+    shm_bytes: values.Size | None = Field(None, alias="shm_size")
+    health: HealthUrl | None = None
+    probe: Annotated[str, scalar(values.choice("completion", "embedding", "health"))] | None = None
+    start_timeout_s: values.Seconds | None = Field(None, alias="start_timeout")
+
+    def container_name(self, profile_name: str) -> str:
+        return self.container or f"model-{profile_name}"

@@ -1,0 +1,246 @@
+"""Models from the Hugging Face hub, in its standard cache."""
+
+import contextlib
+import errno
+import hashlib
+import io
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+import httpx2
+import huggingface_hub
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import http_get, repo_folder_name
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import WeakFileLock, build_hf_headers, disable_progress_bars
+
+from hostagent import weights
+from hostagent.config.profile import ModelReference
+from hostagent.findings import Refused
+from hostagent.host import model_files
+from hostagent.revision import Model
+from hostagent.sizes import GIB, format_bytes
+
+TIMEOUT_S = 10
+SPARE_DISK_BYTES = GIB
+MAX_FAMILY_CANDIDATES = 1000
+
+Report = Callable[[int, int], None]
+
+disable_progress_bars()
+
+
+class Unreachable(Refused):
+    pass
+
+
+@dataclass(frozen=True)
+class HubFile:
+    name: str
+    size_bytes: int
+    sha256: str | None
+    """Only large files have one."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The files of one commit that a server needs."""
+
+    reference: ModelReference
+    repository: str
+    commit: str
+    files: tuple[HubFile, ...]
+    entry: str
+
+
+class Hub:
+    def __init__(
+        self, token: str | None = None, cache: Path | None = None, endpoint: str | None = None
+    ) -> None:
+        self._api = huggingface_hub.HfApi(endpoint, token)
+        self._cache = cache or Path(constants.HF_HUB_CACHE)
+
+    def find(
+        self, reference: ModelReference, weight_format: str | None, repository: str | None = None
+    ) -> Listing:
+        """`repository` is what a family was once resolved to."""
+        problem: Refused | None = None
+        for candidate in [repository] if repository else self._candidates(reference, weight_format):
+            try:
+                return self._list(candidate, reference, weight_format)
+            except Refused as refusal:
+                if refusal.findings[0].code not in ("model-not-found", "model-missing"):
+                    raise
+                # "Has no Q4_K_M" says more than "doesn't exist".
+                if problem is None or refusal.findings[0].code == "model-missing":
+                    problem = refusal
+        assert problem
+        raise problem
+
+    def download(self, listing: Listing, report: Report) -> Model:
+        missing = [file for file in listing.files if not self._snapshot(listing, file).exists()]
+        total_bytes, done_bytes = sum(file.size_bytes for file in missing), 0
+        with _explained(listing.repository):
+            self._require_space(listing, missing)
+            for file in missing:
+                if file.sha256 and file.size_bytes <= constants.MAX_HTTP_DOWNLOAD_SIZE:
+                    self._fetch_blob(listing, file, _offset(report, done_bytes, total_bytes))
+                self._api.hf_hub_download(
+                    listing.repository, file.name, revision=listing.commit, cache_dir=self._cache
+                )
+                done_bytes += file.size_bytes
+                report(done_bytes, total_bytes)
+            files = [
+                model_files.describe(it.name, self._snapshot(listing, it), dated=False)
+                for it in listing.files
+            ]
+        return Model(listing.reference, tuple(files), listing.entry, listing.repository, listing.commit)
+
+    def cached(self, reference: ModelReference, weight_format: str | None) -> Model | None:
+        """What other tools left in the cache, for when the hub is out of reach."""
+        folders = sorted(self._cache.glob("models--*"))
+        known = [folder.name.removeprefix("models--").replace("--", "/", 1) for folder in folders]
+        own = [name for name in known if name.startswith(reference.name.partition("/")[0] + "/")]
+        family = weights.newest_of_family(reference.name, own) if weight_format == "gguf" else []
+        for repository in (reference.name, *family):
+            with contextlib.suppress(OSError, Refused):
+                branch = self._folder(repository) / "refs" / (reference.hub_revision or "main")
+                commit = branch.read_text().strip() if branch.exists() else branch.name
+                snapshot = self._folder(repository) / "snapshots" / commit
+                selection = weights.select(model_files.names_in(snapshot), reference, weight_format)
+                files = [model_files.describe(name, snapshot / name, dated=False) for name in selection.names]
+                return Model(reference, tuple(files), selection.entry, repository, commit)
+        return None
+
+    def _candidates(self, reference: ModelReference, weight_format: str | None) -> Iterator[str]:
+        yield reference.name
+        if weight_format == "gguf" and not reference.name.lower().endswith("gguf"):
+            owner, _, family = reference.name.partition("/")
+            stem = re.split(r"[-_\d]", family)[0]
+            with _explained(reference.name):
+                found = self._api.list_models(
+                    author=owner, search=f"{stem} gguf", limit=MAX_FAMILY_CANDIDATES
+                )
+                repositories = [model.id for model in found]
+            yield from weights.newest_of_family(reference.name, repositories)
+
+    def _list(self, repository: str, reference: ModelReference, weight_format: str | None) -> Listing:
+        with _explained(repository):
+            commit = self._api.model_info(repository, revision=reference.hub_revision, timeout=TIMEOUT_S).sha
+            tree = self._api.list_repo_tree(repository, revision=commit, recursive=True)
+            files = {
+                item.path: HubFile(item.path, item.size, item.lfs.sha256 if item.lfs else None)
+                for item in tree
+                if isinstance(item, RepoFile)
+            }
+        selection = weights.select(files, ModelReference(repository, reference.quantization), weight_format)
+        return Listing(
+            reference, repository, str(commit), tuple(files[it] for it in selection.names), selection.entry
+        )
+
+    def _require_space(self, listing: Listing, missing: list[HubFile]) -> None:
+        self._cache.mkdir(parents=True, exist_ok=True)
+        partial = (self._blob(listing, file).with_suffix(".partial") for file in missing)
+        needed = sum(file.size_bytes for file in missing) - sum(
+            it.stat().st_size for it in partial if it.exists()
+        )
+        free = shutil.disk_usage(self._cache).free
+        if missing and free < needed + SPARE_DISK_BYTES:
+            message = (
+                f"{listing.repository} needs {format_bytes(needed)} with {format_bytes(SPARE_DISK_BYTES)} "
+                f"to spare, and {self._cache} has {format_bytes(free)} free."
+            )
+            raise Refused.of("disk-full", message, "Free some space, or set HF_HOME for hostagent.service.")
+
+    def _fetch_blob(self, listing: Listing, file: HubFile, report: Callable[[int], None]) -> None:
+        """The library's own download starts again from nothing in every process; this one resumes."""
+        blob = self._blob(listing, file)
+        partial = blob.with_suffix(".partial")
+        lock = self._cache / ".locks" / blob.parent.parent.name / f"{blob.name}.lock"
+        for folder in (blob.parent, lock.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        with WeakFileLock(lock):
+            if blob.exists():
+                return
+            with _ReportingFile(partial, report) as output:
+                http_get(
+                    self._url(listing, file),
+                    cast(BinaryIO, output),
+                    resume_size=output.tell(),
+                    headers=build_hf_headers(token=self._api.token),
+                    expected_size=file.size_bytes,
+                )
+            with partial.open("rb") as downloaded:
+                is_whole = hashlib.file_digest(downloaded, "sha256").hexdigest() == file.sha256
+            if not is_whole:
+                partial.unlink()
+                message = f"{file.name} arrived damaged: its SHA-256 isn't the hub's."
+                raise Refused.of("download-damaged", message, "Try again; the damaged copy was removed.")
+            partial.rename(blob)
+
+    def _url(self, listing: Listing, file: HubFile) -> str:
+        return huggingface_hub.hf_hub_url(
+            listing.repository, file.name, revision=listing.commit, endpoint=self._api.endpoint
+        )
+
+    def _folder(self, repository: str) -> Path:
+        return self._cache / repo_folder_name(repo_id=repository, repo_type="model")
+
+    def _snapshot(self, listing: Listing, file: HubFile) -> Path:
+        return self._folder(listing.repository) / "snapshots" / listing.commit / file.name
+
+    def _blob(self, listing: Listing, file: HubFile) -> Path:
+        return self._folder(listing.repository) / "blobs" / Path(str(file.sha256)).name
+
+
+class _ReportingFile(io.BufferedWriter):
+    def __init__(self, path: Path, report: Callable[[int], None]) -> None:
+        super().__init__(io.FileIO(path, "a"))
+        self._report = report
+
+    def write(self, data: Any) -> int:
+        written = super().write(data)
+        self._report(self.tell())
+        return written
+
+
+def _offset(report: Report, earlier_bytes: int, total_bytes: int) -> Callable[[int], None]:
+    return lambda done_bytes: report(earlier_bytes + done_bytes, total_bytes)
+
+
+@contextlib.contextmanager
+def _explained(repository: str) -> Iterator[None]:
+    token_fix = "give hostagent a token (`hub_token_secret` in host.yaml, or `hf auth login`)."
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        fix = f"Accept its terms at https://huggingface.co/{repository}, and {token_fix}"
+        raise Refused.of("model-gated", f"{repository} is gated.", fix) from error
+    except errors.RevisionNotFoundError as error:
+        raise Refused.of(
+            "model-not-found", f"{repository} has no such revision.", "Check model_revision."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        fix = f"Check the name. If it is private, {token_fix}"
+        raise Refused.of("model-not-found", f"The hub has no repository {repository}.", fix) from error
+    except (
+        httpx2.HTTPError,
+        errors.HfHubHTTPError,
+        errors.OfflineModeIsEnabled,
+        errors.LocalEntryNotFoundError,
+    ) as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        cause = f"it answered {status}" if status else str(error).partition("\n")[0] or type(error).__name__
+        message = f"Can't get {repository} from the hub: {cause.rstrip('.')}."
+        raise Unreachable.of(
+            "hub-unreachable", message, "Check the network and try again; downloads resume."
+        ) from error
+    except OSError as error:
+        code = "disk-full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "download-failed"
+        raise Refused.of(
+            code, f"Can't store {repository}: {error}.", "Check the cache's disk, and try again."
+        ) from error

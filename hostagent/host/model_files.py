@@ -1,0 +1,67 @@
+"""Models that are already on this host."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from hostagent import weights
+from hostagent.config.profile import ModelReference
+from hostagent.config.values import BadValue, parse_path
+from hostagent.findings import Refused
+from hostagent.revision import Model, ModelFile
+
+MAX_FOLDER_ENTRIES = 20_000
+
+
+def pin(reference: ModelReference, weight_format: str | None) -> Model:
+    path = Path(reference.name)
+    try:
+        if path.is_dir():
+            folder, selection = path, weights.select(names_in(path), reference, weight_format)
+        elif weight_format == "gguf" or not path.exists():
+            # A link like current.gguf may stand for a split file.
+            path = path.resolve() if len(weights.split_parts(path.resolve().name)) > 1 else path
+            parts = weights.split_parts(path.name)
+            folder, selection = path.parent, weights.Selection(parts, parts[0])
+        else:
+            raise Refused.of("model-missing", f"{path} is a file.", "Name the model's folder.")
+        files = tuple(describe(name, folder / name, dated=True) for name in selection.names)
+    except OSError as error:
+        message = f"Can't read the model {error.filename or path}: {error.strerror}."
+        raise Refused.of("model-missing", message, "Correct `model`, or put the file there.") from error
+    return Model(reference, files, selection.entry)
+
+
+def names_in(folder: Path) -> list[str]:
+    def walk() -> Iterator[str]:
+        for parent, folders, files in os.walk(folder):
+            folders[:] = [name for name in folders if not name.startswith(".")]
+            yield from (str(Path(parent, name).relative_to(folder)) for name in files)
+
+    names = list(itertools.islice(walk(), MAX_FOLDER_ENTRIES + 1))
+    if len(names) > MAX_FOLDER_ENTRIES:
+        message = f"{folder} holds more than {MAX_FOLDER_ENTRIES:,} files."
+        raise Refused.of("model-too-many-files", message, "Name the model's own folder.")
+    return names
+
+
+def describe(name: str, path: Path, dated: bool) -> ModelFile:
+    status = path.stat()
+    try:
+        mountable_name, real_path = parse_path(name), parse_path(str(path.resolve()))
+    except BadValue as error:
+        raise Refused.of("model-path-unusable", error.message, error.fix) from error
+    return ModelFile(mountable_name, real_path, status.st_size, status.st_mtime_ns if dated else None)
+
+
+def changed_file(model: Model) -> ModelFile | None:
+    """The first file that is no longer what was pinned."""
+    for file in model.files:
+        try:
+            status = Path(file.path).stat()
+        except OSError:
+            return file
+        if status.st_size != file.size_bytes or file.modified_ns not in (None, status.st_mtime_ns):
+            return file
+    return None

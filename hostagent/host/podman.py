@@ -1,0 +1,155 @@
+"""Podman, through its socket. Containers that serve are systemd's to start, never this module's."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from podman import PodmanClient
+from podman.errors import APIError, ImageNotFound, NotFound
+from requests import RequestException
+
+from hostagent.findings import Refused
+from hostagent.locations import Locations
+from hostagent.quadlet import PROFILE_LABEL
+from hostagent.revision import Image
+
+TIMEOUT_S = 120
+# Unpacking a large layer reports no progress.
+PULL_SILENCE_S = 1800
+QUERY_TIMEOUT_S = 60
+
+
+@dataclass(frozen=True)
+class ContainerSummary:
+    name: str
+    profile: str | None
+    ports: frozenset[int]
+
+
+class Podman:
+    def __init__(self, locations: Locations) -> None:
+        self._locations = locations
+        self._client = self._connect(TIMEOUT_S)
+
+    def find(self, reference: str) -> Image | None:
+        with self._explained(f"look up {reference}"):
+            try:
+                attributes = self._client.images.get(reference).attrs
+            except ImageNotFound:
+                return None
+        repository = Image(reference).repository
+        digest = reference.partition("@")[2] or attributes.get("Digest")
+        # A local build's digest is known to no registry.
+        is_published = f"{repository}@{digest}" in attributes["RepoDigests"] and not reference.startswith(
+            "localhost/"
+        )
+        return Image(reference, attributes["Id"], digest if is_published else None)
+
+    def keep(self, image: Image) -> None:
+        """Tags it, so that it outlives a moved tag and `podman image prune`.
+
+        The tag is in the image's own repository, since only then does `repository@digest` still find it.
+        """
+        assert image.id
+        repository = image.repository if image.digest else "localhost/hostagent"
+        with self._explained(f"tag {image.reference}"):
+            stored = self._client.images.get(image.id)
+            if f"{repository}:{(tag := f'hostagent-{image.id[:12]}')}" not in stored.tags:
+                stored.tag(repository, tag)
+
+    def pull(self, reference: str, report: Callable[[int, int], None]) -> Image:
+        layers: dict[str, tuple[int, int]] = {}
+        with self._explained(f"pull {reference}", "image-missing"), self._connect(PULL_SILENCE_S) as client:
+            for event in cast(
+                Iterator[dict[str, Any]], client.images.pull(reference, stream=True, decode=True)
+            ):
+                if error := event.get("error"):
+                    raise APIError(error)
+                if (progress := event.get("progressDetail") or {}).get("total", 0) > 0:
+                    layers[event["id"]] = (progress.get("current", 0), progress["total"])
+                    report(sum(done for done, _ in layers.values()), sum(size for _, size in layers.values()))
+        if image := self.find(reference):
+            return image
+        raise Refused.of(
+            "image-missing", f"Pulling {reference} left no image.", f"Try `podman pull {reference}`."
+        )
+
+    def output_of(self, image: Image, entrypoint: Sequence[str], args: Sequence[str]) -> str:
+        """Runs a short command with no network, GPU or mounts."""
+        specification = {
+            "image": image.id,
+            "command": list(args),
+            "entrypoint": list(entrypoint) or None,
+            "netns": {"nsmode": "none"},
+            "timeout": QUERY_TIMEOUT_S,
+            "log_configuration": {"driver": "k8s-file"},
+        }
+        with self._explained(f"ask {image.reference} for its version"):
+            # The package's own `create` has no way to set a timeout.
+            response = self._client.api.post("/containers/create", data=json.dumps(specification))
+            response.raise_for_status()
+            container = self._client.containers.get(response.json()["Id"])
+            try:
+                container.start()
+                container.wait()
+                return b"".join(cast(Iterator[bytes], container.logs(stdout=True, stderr=True))).decode(
+                    errors="replace"
+                )
+            except APIError:
+                return ""
+            finally:
+                container.remove(force=True, v=True)
+
+    def containers(self) -> list[ContainerSummary]:
+        with self._explained("list containers"):
+            listed = [container.attrs for container in self._client.containers.list(all=True, sparse=True)]
+        return [
+            ContainerSummary(
+                name=item["Names"][0],
+                profile=(item.get("Labels") or {}).get(PROFILE_LABEL),
+                ports=frozenset(
+                    port["host_port"] for port in item.get("Ports") or () if item["State"] == "running"
+                ),
+            )
+            for item in listed
+        ]
+
+    def secret(self, name: str) -> str:
+        with self._explained(f"read the secret {name}"):
+            response = self._client.api.get(f"/secrets/{name}/json", params={"showsecret": "true"})
+            try:
+                response.raise_for_status()
+            except NotFound as error:
+                fix = f"Create it: printf %s VALUE | podman secret create {name} -"
+                raise Refused.of("secret-missing", f"Podman has no secret {name}.", fix) from error
+            return str(response.json().get("SecretData", ""))
+
+    @functools.cached_property
+    def storage(self) -> Path:
+        with self._explained("describe its storage"):
+            return Path(self._client.system.info()["store"]["graphRoot"])
+
+    def _connect(self, timeout_s: int) -> PodmanClient:
+        return PodmanClient(base_url=f"unix://{self._locations.podman_socket}", timeout=timeout_s)
+
+    @contextlib.contextmanager
+    def _explained(self, action: str, code: str = "podman-error") -> Iterator[None]:
+        try:
+            yield
+        except RequestException as error:
+            if not isinstance(error, APIError) or (error.response is None and error.__cause__):
+                fix = f"{self._locations.systemctl} enable --now podman.socket"
+                raise Refused.of(
+                    "podman-unreachable", f"Podman's socket didn't answer when asked to {action}.", fix
+                ) from error
+            cause = str(error.explanation or error.args[0]).strip().rstrip(".")
+            if "no space left" in cause:
+                raise Refused.of("disk-full", f"Can't {action}: {cause}.", "Free some disk space.") from error
+            fix = "Check the name and the network; a private registry needs `podman login`."
+            raise Refused.of(
+                code, f"Can't {action}: {cause}.", fix if code == "image-missing" else "See `podman info`."
+            ) from error

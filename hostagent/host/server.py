@@ -1,0 +1,76 @@
+"""Asks a running server whether it works."""
+
+import http.client
+import json
+from typing import Any
+
+from hostagent.findings import Failure
+from hostagent.revision import Revision
+from hostagent.runtimes.causes import clean
+from hostagent.sizes import MIB
+
+HEALTH_TIMEOUT_S = 3
+# A first request may still compile kernels.
+FIRST_TOKEN_TIMEOUT_S = 180
+MAX_ANSWER_BYTES = 4 * MIB
+
+
+class Servers:
+    def is_healthy(self, revision: Revision) -> bool:
+        try:
+            _request(revision, revision.health_path, timeout_s=HEALTH_TIMEOUT_S)
+        except Failure:
+            return False
+        return True
+
+    def verify(self, revision: Revision, api_key: str | None) -> None:
+        """A health check runs no inference, so a model server must also produce something."""
+        if revision.probe == "health":
+            _request(revision, revision.health_path, api_key)
+            return
+        try:
+            model = json.loads(_request(revision, "/v1/models", api_key))["data"][0]["id"]
+            if revision.probe == "embedding":
+                answer = _request(revision, "/v1/embeddings", api_key, {"model": model, "input": "Hi"})
+                produced = len(json.loads(answer)["data"][0]["embedding"])
+            else:
+                body = {"model": model, "prompt": "Hi", "max_tokens": 1, "temperature": 0, "ignore_eos": True}
+                answer = _request(revision, "/v1/completions", api_key, body)
+                produced = int(json.loads(answer)["usage"]["completion_tokens"])
+        except (ValueError, LookupError, TypeError) as error:
+            raise _no_answer(revision, "its answer isn't in OpenAI's format") from error
+        if produced < 1:
+            raise _no_answer(revision, "it produced nothing")
+
+
+def _request(
+    revision: Revision,
+    path: str,
+    api_key: str | None = None,
+    body: dict[str, Any] | None = None,
+    timeout_s: float = FIRST_TOKEN_TIMEOUT_S,
+) -> bytes:
+    headers = {"Content-Type": "application/json"}
+    if api_key:
+        headers["Authorization"] = f"Bearer {api_key}"
+    connection = http.client.HTTPConnection(revision.local_address, revision.port, timeout=timeout_s)
+    try:
+        connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
+        response = connection.getresponse()
+        answer = response.read(MAX_ANSWER_BYTES)
+    except (OSError, http.client.HTTPException) as error:
+        raise _no_answer(revision, f"{path} failed: {error or type(error).__name__}") from error
+    except ValueError:
+        # This error would quote the key.
+        raise _no_answer(revision, "its API key can't be sent in a header") from None
+    finally:
+        connection.close()
+    if not 200 <= response.status < 300:
+        excerpt = clean(answer.decode(errors="replace").replace(api_key or "\0", "[secret]"))[:300]
+        raise _no_answer(revision, f"{path} gave {response.status} {excerpt}")
+    return answer
+
+
+def _no_answer(revision: Revision, cause: str) -> Failure:
+    fix = f"See `hostagent logs {revision.profile}`. If it isn't meant to generate, set `probe`."
+    return Failure.of("no-answer", f"{revision.profile} started, but {cause}.", fix)

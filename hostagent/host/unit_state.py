@@ -1,0 +1,39 @@
+"""What systemd says about a unit. Apart from `systemd.py`, so that reading it needs no PyGObject."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class UnitState:
+    active: str = "inactive"
+    sub: str = "dead"
+    job: str = ""
+
+    @property
+    def is_ready(self) -> bool:
+        return self.active in ("active", "reloading")
+
+    @property
+    def awaits_restart(self) -> bool:
+        return self.sub.startswith("auto-restart") or self.sub.endswith("before-auto-restart")
+
+    @property
+    def is_wanted(self) -> bool:
+        """It runs, or systemd will run it without being asked again."""
+        return self.job != "stop" and (
+            self.is_ready or self.active == "activating" or self.job.endswith("start")
+        )
+
+    @property
+    def is_idle(self) -> bool:
+        return self.active in ("inactive", "failed") and not self.job
+
+
+@dataclass(frozen=True)
+class UnitDetails:
+    load_state: str
+    source_path: str
+    invocation: str | None
+    """Names the latest run in the journal."""
+    active_since: float | None
+    restarts: int

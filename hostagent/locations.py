@@ -1,0 +1,63 @@
+"""Where things live, for the system and for an ordinary user."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Locations(NamedTuple):
+    is_system: bool
+    config: Path
+    state: Path
+    runtime: Path
+    quadlets: Path
+
+    @property
+    def control_socket(self) -> Path:
+        return self.runtime / "hostagent.sock"
+
+    @property
+    def podman_socket(self) -> Path:
+        return self.runtime / "podman/podman.sock"
+
+    @property
+    def trial_quadlets(self) -> Path:
+        """Outranks `quadlets`, and is empty after a reboot."""
+        return self.runtime / "containers/systemd"
+
+    @property
+    def systemctl(self) -> str:
+        """For commands that a fix suggests."""
+        return "systemctl" if self.is_system else "systemctl --user"
+
+
+def of_system() -> Locations:
+    return Locations(
+        is_system=True,
+        config=Path("/etc/hostagent"),
+        state=Path("/var/lib/hostagent"),
+        runtime=Path("/run"),
+        quadlets=Path("/etc/containers/systemd"),
+    )
+
+
+def of_user() -> Locations:
+    config_home = _xdg("XDG_CONFIG_HOME", Path.home() / ".config")
+    return Locations(
+        is_system=False,
+        config=config_home / "hostagent",
+        state=_xdg("XDG_STATE_HOME", Path.home() / ".local/state") / "hostagent",
+        runtime=_xdg("XDG_RUNTIME_DIR", Path(f"/run/user/{os.getuid()}")),
+        quadlets=config_home / "containers/systemd",
+    )
+
+
+def for_client() -> Locations:
+    """A user with no hostagent of their own talks to the system's, where there is one."""
+    user, system = of_user(), of_system()
+    has_own = user.config.exists() or user.control_socket.exists()
+    return system if os.geteuid() == 0 or (system.control_socket.exists() and not has_own) else user
+
+
+def _xdg(variable: str, default: Path) -> Path:
+    return Path(os.environ.get(variable) or default)

@@ -1,0 +1,190 @@
+"""A revision: a profile resolved to an exact image, model files and argument list."""
+
+import functools
+import hashlib
+import ipaddress
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hostagent import codec
+from hostagent.config.host import Host
+from hostagent.config.profile import ModelReference, Mount, Profile
+from hostagent.config.values import Share
+from hostagent.runtimes import RUNTIMES
+from hostagent.runtimes.base import CACHE_FOLDER, Release, Surroundings
+
+MODEL_FOLDERS = ("/models/target", "/models/draft")
+
+
+@dataclass(frozen=True)
+class Image:
+    reference: str
+    """As the profile names it."""
+    id: str | None = None
+    digest: str | None = None
+    release: Release = Release()  # noqa: RUF009
+
+    @property
+    def repository(self) -> str:
+        return re.sub(r"(:[\w.-]+)?(@.*)?$", "", self.reference)
+
+    @property
+    def tag(self) -> str:
+        return self.reference.partition("@")[0].removeprefix(self.repository).removeprefix(":")
+
+    @property
+    def exact_name(self) -> str:
+        return f"{self.repository}@{self.digest}" if self.digest else self.id or self.reference
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    name: str
+    """Inside the model's folder."""
+    path: str
+    """On the host, with every link followed."""
+    size_bytes: int
+    modified_ns: int | None = None
+    """Only for files outside the hub's cache, whose names don't pin their content."""
+
+
+@dataclass(frozen=True)
+class Model:
+    reference: ModelReference
+    files: tuple[ModelFile, ...] = ()
+    """Empty until it is pinned."""
+    entry: str = ""
+    """The file that the server is given, or nothing where it is given the folder."""
+    repository: str | None = None
+    commit: str | None = None
+
+
+@dataclass(frozen=True)
+class Revision:
+    """Stored as JSON: a new field needs a default, and old fields keep their meaning."""
+
+    profile: str
+    group: str
+    runtime: str
+    container: str
+    image: Image
+    address: str
+    port: int
+    container_port: int
+    health_path: str
+    probe: str
+    start_timeout_s: int
+    models: tuple[Model, ...] = ()
+    entrypoint: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
+    env: tuple[tuple[str, str], ...] = ()
+    secrets: tuple[tuple[str, str], ...] = ()
+    volumes: tuple[Mount, ...] = ()
+    gpus: tuple[str, ...] = ()
+    gpu_memory: Share | None = None
+    host_network: bool = False
+    selinux_label: bool = True
+    shm_bytes: int | None = None
+    unlimited_processes: bool = False
+
+    @functools.cached_property
+    def id(self) -> str:
+        # Defaults are left out so that adding a field doesn't rename old revisions.
+        values = codec.without_defaults(self)
+        return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.image.id is not None and all(model.files for model in self.models)
+
+    @property
+    def is_loopback(self) -> bool:
+        return ipaddress.ip_address(self.address).is_loopback
+
+    @property
+    def local_address(self) -> str:
+        """Where the host itself reaches the server."""
+        return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.address, self.address)
+
+    @property
+    def url(self) -> str:
+        return f"http://{socket_address(self.local_address, self.port)}"
+
+
+def socket_address(address: str, port: int) -> str:
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
+def build(
+    name: str,
+    profile: Profile,
+    host: Host,
+    image: Image | None = None,
+    models: Sequence[Model] | None = None,
+) -> Revision:
+    """Without a pinned image and models, the revision shows their tags and names."""
+    runtime = RUNTIMES[profile.runtime]
+    if image is None:
+        image = Image(profile.image, release=runtime.release_of_tag(Image(profile.image).tag))
+    if models is None:
+        models = [Model(reference) for reference in runtime.models(profile)]
+    address, port = host.address_of(profile.group)
+    gpus = runtime.gpus(profile)
+    locations = [_location(model, folder) for model, folder in zip(models, MODEL_FOLDERS, strict=False)]
+    launch = runtime.launch(
+        profile, Surroundings(image.release, locations, gpus, host.smallest_gpu_bytes(gpus), address, port)
+    )
+    has_own_cache = any(volume.target.rstrip("/") == CACHE_FOLDER for volume in profile.volumes)
+    cache = (
+        [Mount(f"hostagent-{name}-cache", CACHE_FOLDER)] if launch.keeps_cache and not has_own_cache else []
+    )
+    env = {**launch.env, **profile.env}
+    return Revision(
+        profile=name,
+        group=profile.group,
+        runtime=profile.runtime,
+        container=profile.container_name(name),
+        image=image,
+        address=address,
+        port=port,
+        container_port=launch.port,
+        health_path=launch.health_path,
+        probe=profile.probe or runtime.default_probe,
+        start_timeout_s=profile.start_timeout_s or runtime.start_timeout_s,
+        models=tuple(models),
+        entrypoint=tuple(profile.entrypoint or launch.entrypoint),
+        args=tuple(launch.args),
+        env=tuple(sorted(item for item in env.items() if item[0] not in profile.secrets)),
+        secrets=tuple(sorted(profile.secrets.items())),
+        volumes=(*cache, *profile.volumes),
+        gpus=gpus,
+        gpu_memory=profile.gpu_memory,
+        host_network=profile.network == "host",
+        # SELinux keeps confined containers away from /dev/nvidia*, unless the host's policy was changed.
+        selinux_label=not gpus if profile.selinux_label is None else profile.selinux_label,
+        shm_bytes=profile.shm_bytes or launch.shm_bytes,
+        unlimited_processes=launch.unlimited_processes,
+    )
+
+
+def model_mounts(revision: Revision) -> list[Mount]:
+    """One mount a file: the hub's cache links out of a repository's folder, and links may move later."""
+    # The shared label z, since the private Z would lock other containers out of the same files.
+    options = ("ro", "z") if revision.selinux_label else ("ro",)
+    mounts = []
+    for model, folder in zip(revision.models, MODEL_FOLDERS, strict=False):
+        mounts += [Mount(file.path, f"{folder}/{file.name}", options) for file in model.files]
+        if not model.files and model.reference.is_path:
+            mounts.append(Mount(model.reference.name, _location(model, folder), options))
+    return mounts
+
+
+def _location(model: Model, folder: str) -> str:
+    if model.files:
+        return f"{folder}/{model.entry}".removesuffix("/")
+    if model.reference.is_path:
+        file_name = model.reference.name.rpartition("/")[2]
+        return f"{folder}/{file_name}" if file_name.lower().endswith(".gguf") else folder
+    return str(model.reference)

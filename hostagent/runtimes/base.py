@@ -1,0 +1,169 @@
+"""What every runtime provides, and the checks that they share."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from hostagent.config.folder import Mistake
+from hostagent.config.profile import ModelReference, Profile
+from hostagent.runtimes.causes import Cause
+from hostagent.runtimes.flags import Flags
+
+CACHE_FOLDER = "/cache"
+
+SHARED_KEYS = frozenset(
+    {"format", "description", "runtime", "image", "container", "group", "gpus", "gpu_memory"}
+    | {"entrypoint", "args", "env", "secrets", "volumes", "network", "selinux_label", "shm_bytes"}
+    | {"probe", "start_timeout_s"}
+)
+MODEL_KEYS = frozenset(
+    {"model", "model_revision", "quantization", "served_name", "context", "slots", "kv_cache_dtype", "draft"}
+)
+
+_SECRET_VARIABLE = re.compile(
+    r"(^|_)(TOKEN|API_?KEY|SECRET|PASSWORD|PASSWD|(ACCESS|SECRET|MASTER)_KEY)$", re.I
+)
+_SECRET_FLAG = re.compile(r"--?(hft|(hf-|auth-|access-|api-)?token|api-?key|password|secret)")
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+_SECRET_FIX = "Store it with `podman secret create NAME -`, and add `secrets: {%s: NAME}`."
+
+
+@dataclass(frozen=True)
+class Release:
+    """What the server in an image is, and which version-dependent flags it takes."""
+
+    version: str | None = None
+    features: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a launch depends on besides its profile."""
+
+    release: Release
+    models: Sequence[str]
+    """The model and then the draft: paths inside the container, or hub names until they are pinned."""
+    gpus: Sequence[str]
+    gpu_total_bytes: int | None
+    address: str
+    port: int
+    """Where the group listens on the host."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    args: Sequence[str]
+    port: int
+    """Where the server listens inside its container."""
+    entrypoint: Sequence[str] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    health_path: str = "/health"
+    shm_bytes: int | None = None
+    unlimited_processes: bool = False
+    keeps_cache: bool = False
+
+
+class Runtime(ABC):
+    name: ClassVar[str]
+    keys: ClassVar[frozenset[str]]
+    """The profile keys that it takes besides `SHARED_KEYS`."""
+    key_flags: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """For a profile key, the flags and variables that say the same."""
+    reserved_flags: ClassVar[Mapping[str, str]] = {}
+    """Flags that only hostagent may set, each with what to use instead."""
+    weight_format: ClassVar[str | None] = None
+    default_probe: ClassVar[str] = "completion"
+    start_timeout_s: ClassVar[int] = 600
+    api_key_variable: ClassVar[str | None] = None
+    causes: ClassVar[Sequence[Cause]] = ()
+
+    @abstractmethod
+    def launch(self, profile: Profile, surroundings: Surroundings) -> Launch: ...
+
+    def gpus(self, profile: Profile) -> tuple[str, ...]:
+        return ("0",) if profile.gpus is None else profile.gpus
+
+    def models(self, profile: Profile) -> list[ModelReference]:
+        """The model and then the draft."""
+        parts = [part for part in (profile, profile.draft) if part and part.model]
+        return [self.reference(str(part.model), part.quantization, part.model_revision) for part in parts]
+
+    def reference(self, model: str, quantization: str | None, hub_revision: str | None) -> ModelReference:
+        return ModelReference(model, None, hub_revision)
+
+    def release_of_tag(self, tag: str) -> Release:
+        """The best guess until the image is here: the newest release, unless the tag names one."""
+        return Release()
+
+    def release_query(self, profile: Profile) -> tuple[Sequence[str], Sequence[str]] | None:
+        """An entrypoint and arguments whose output `read_release` understands."""
+        return None
+
+    def read_release(self, tag: str, output: str) -> Release:
+        return self.release_of_tag(tag)
+
+    def review(self, profile: Profile) -> Iterator[Mistake]:
+        for key in sorted(profile.model_fields_set - SHARED_KEYS - self.keys):
+            message = f"The runtime {self.name} has no setting {key}."
+            yield Mistake((key,), "unsupported-key", message, "Remove it, or pass the server's flag in args.")
+        if profile.gpu_memory and profile.gpus == ():
+            message = "gpu_memory is set, but gpus is empty."
+            yield Mistake(("gpu_memory",), "bad-value", message, "Remove one of them.")
+        yield from self._review_secrets(profile)
+        if "model" in self.keys:
+            yield from self._review_model_server(profile)
+
+    def _review_secrets(self, profile: Profile) -> Iterator[Mistake]:
+        for name, value in profile.env.items():
+            if name in profile.secrets:
+                yield Mistake(("env", name), "set-twice", f"{name} is also in secrets.", "Keep one of them.")
+            elif (value and _SECRET_VARIABLE.search(name)) or _HUB_TOKEN.search(value):
+                message = f"{name} would put a secret into a unit that anyone can read."
+                yield Mistake(("env", name), "secret-in-profile", message, _SECRET_FIX % name)
+        positions = {flag.position for flag in Flags(profile.args).all if _SECRET_FLAG.fullmatch(flag.name)}
+        for position, argument in enumerate(profile.args):
+            if position in positions or _HUB_TOKEN.search(argument):
+                variable = self.api_key_variable if "key" in argument.partition("=")[0] else None
+                message = "This argument would put a secret into a unit that anyone can read."
+                yield Mistake(
+                    ("args", position), "secret-in-profile", message, _SECRET_FIX % (variable or "VARIABLE")
+                )
+
+    def _review_model_server(self, profile: Profile) -> Iterator[Mistake]:
+        if not profile.model:
+            yield Mistake(("model",), "missing-key", "model is required.", "Add `model: …`.")
+        elif profile.model_revision and profile.model.startswith("/"):
+            yield Mistake(("model_revision",), "bad-value", "A path has no revisions.", "Remove it.")
+        for position, argument in enumerate(profile.args):
+            if found := re.match(r"(--?[A-Za-z][\w.-]*) +\S", argument):
+                message = f"{found[1]} and its value would reach the server as one argument."
+                yield Mistake(
+                    ("args", position), "bad-value", message, f"Give {found[1]} an item of its own."
+                )
+        mentions: list[tuple[str, tuple[str, str | int]]] = [
+            *((flag.name, ("args", flag.position)) for flag in Flags(profile.args).all),
+            *((name, ("env", name)) for name in profile.env),
+        ]
+        for name, place in mentions:
+            if name in self.reserved_flags:
+                yield Mistake(place, "set-twice", f"hostagent sets {name} itself.", self.reserved_flags[name])
+            for key, names in self.key_flags.items():
+                if name in names and getattr(profile, key) is not None:
+                    yield Mistake(
+                        place, "set-twice", f"{name} is also set by the key {key}.", "Keep one of them."
+                    )
+
+
+def listen_on(profile: Profile, surroundings: Surroundings, private_port: int) -> tuple[str, int]:
+    """Inside a private network the published port decides who can connect; on the host's, the server does."""
+    if profile.network == "host":
+        return surroundings.address, surroundings.port
+    return ("::" if ":" in surroundings.address else "0.0.0.0"), private_port
+
+
+def served_name(profile: Profile) -> str:
+    model = profile.model or ""
+    own_name = model.rpartition("/")[2].removesuffix(".gguf") if model.startswith("/") else model
+    return profile.served_name or own_name

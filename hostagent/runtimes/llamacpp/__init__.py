@@ -1,0 +1,51 @@
+"""llama.cpp's `llama-server`."""
+
+from collections.abc import Iterator, Sequence
+
+from hostagent.config.folder import Mistake
+from hostagent.config.profile import ModelReference, Profile
+from hostagent.findings import suggest
+from hostagent.runtimes.base import MODEL_KEYS, Launch, Release, Runtime, Surroundings
+from hostagent.runtimes.llamacpp import arguments, log, releases
+
+
+class LlamaCpp(Runtime):
+    name = "llamacpp"
+    keys = MODEL_KEYS | arguments.KEY_FLAGS.keys()
+    key_flags = arguments.KEY_FLAGS
+    reserved_flags = arguments.RESERVED_FLAGS
+    weight_format = "gguf"
+    start_timeout_s = 900
+    api_key_variable = "LLAMA_API_KEY"
+    causes = log.CAUSES
+
+    def launch(self, profile: Profile, surroundings: Surroundings) -> Launch:
+        return arguments.launch(profile, surroundings)
+
+    def reference(self, model: str, quantization: str | None, hub_revision: str | None) -> ModelReference:
+        name, _, suffix = model.partition(":")
+        return ModelReference(name, (suffix or quantization or "").upper() or None, hub_revision)
+
+    def release_of_tag(self, tag: str) -> Release:
+        return releases.of_tag(tag)
+
+    def release_query(self, profile: Profile) -> tuple[Sequence[str], Sequence[str]]:
+        return profile.entrypoint, ["--help"]
+
+    def read_release(self, tag: str, output: str) -> Release:
+        return releases.of_help(tag, output)
+
+    def review(self, profile: Profile) -> Iterator[Mistake]:
+        yield from super().review(profile)
+        if profile.quantization and ":" in (profile.model or ""):
+            message = "The quantisation is also given after the model's name."
+            yield Mistake(("quantization",), "set-twice", message, "Keep one of them.")
+        choices = {
+            "kv_cache_dtype": (profile.kv_cache_dtype, ["auto", *arguments.CACHE_TYPE_BYTES]),
+            "attention_backend": (profile.attention_backend, list(arguments.FLASH_ATTENTION)),
+        }
+        for key, (value, known) in choices.items():
+            if value and value not in known:
+                yield Mistake(
+                    (key,), "bad-value", f"llama-server has no {key} {value}.", suggest(value, known)
+                )

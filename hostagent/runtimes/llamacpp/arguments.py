@@ -1,0 +1,85 @@
+"""A profile as `llama-server` arguments."""
+
+from hostagent.config.profile import Profile
+from hostagent.runtimes.base import CACHE_FOLDER, Launch, Surroundings, listen_on, served_name
+from hostagent.runtimes.flags import Flags, option
+
+KEY_FLAGS = {
+    "served_name": ("--alias", "-a", "LLAMA_ARG_ALIAS"),
+    "context": ("--ctx-size", "-c", "LLAMA_ARG_CTX_SIZE"),
+    "slots": ("--parallel", "-np", "LLAMA_ARG_N_PARALLEL"),
+    "gpu_layers": ("--n-gpu-layers", "--gpu-layers", "-ngl", "LLAMA_ARG_N_GPU_LAYERS"),
+    "kv_cache_dtype": ("--cache-type-k", "-ctk", "--cache-type-v", "-ctv"),
+    "attention_backend": ("--flash-attn", "-fa", "LLAMA_ARG_FLASH_ATTN"),
+    "draft": ("--model-draft", "-md", "--spec-draft-model", "--spec-draft-n-max", "--draft-max"),
+}
+RESERVED_FLAGS = {
+    **dict.fromkeys(("--model", "-m", "--hf-repo", "-hf", "-hfr", "--hf-file", "-hff"), "Use the key model."),
+    "--host": "Set listen in host.yaml.",
+    "--port": "Set port in host.yaml.",
+}
+DRAFT_LAYER_FLAGS = ("--n-gpu-layers-draft", "--gpu-layers-draft", "--spec-draft-ngl", "-ngld")
+FLASH_ATTENTION = {"flash_attn": "on", "standard": "off", "auto": "auto"}
+CACHE_TYPE_BYTES = {
+    **{"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32},
+    **{"q5_1": 24 / 32, "q5_0": 22 / 32, "q4_1": 20 / 32, "q4_0": 18 / 32, "iq4_nl": 18 / 32},
+}
+ALL_LAYERS = 999
+
+
+def launch(profile: Profile, surroundings: Surroundings) -> Launch:
+    flags = Flags(profile.args)
+
+    def default(names: tuple[str, ...], *values: object) -> list[str]:
+        """Nothing where the profile's own args or env already say it."""
+        if flags.find(*names) or profile.env.keys() & names:
+            return []
+        return [names[0], *map(str, values)]
+
+    features = surroundings.release.features
+    address, port = listen_on(profile, surroundings, private_port=8080)
+    model = surroundings.models[0]
+    layers = ALL_LAYERS if surroundings.gpus else 0
+    args = [
+        "--model" if model.startswith("/") else "--hf-repo",
+        model,
+        "--host",
+        address,
+        "--port",
+        str(port),
+    ]
+    args += default(KEY_FLAGS["served_name"], served_name(profile))
+    if profile.context:
+        # The server divides --ctx-size among its slots; a profile's context is one request's.
+        slots = profile.slots or max(flags.integer(*KEY_FLAGS["slots"]) or 1, 1)
+        shared = flags.find("--kv-unified", "-kvu")
+        args += ["--ctx-size", str(profile.context * (1 if shared else slots))]
+    args += option("--parallel", profile.slots)
+    args += default(KEY_FLAGS["gpu_layers"], layers if profile.gpu_layers is None else profile.gpu_layers)
+    if "fit" in features:
+        # Left on, it quietly shrinks the context or moves layers to the CPU.
+        args += default(("--fit", "-fit", "LLAMA_ARG_FIT"), "off")
+    if profile.kv_cache_dtype not in (None, "auto"):
+        args += option("--cache-type-k", profile.kv_cache_dtype) + option(
+            "--cache-type-v", profile.kv_cache_dtype
+        )
+    if profile.attention_backend and "flash-attn-value" in features:
+        args += ["--flash-attn", FLASH_ATTENTION[profile.attention_backend]]
+    elif profile.attention_backend == "flash_attn":
+        args.append("--flash-attn")
+    if profile.draft:
+        draft = surroundings.models[1]
+        args += ["--model-draft" if draft.startswith("/") else "--hf-repo-draft", draft]
+        args += [
+            "--spec-draft-n-max" if "spec-draft-flags" in features else "--draft-max",
+            str(profile.draft.tokens),
+        ]
+        args += default(DRAFT_LAYER_FLAGS, layers)
+        if "spec-type-draft" in features:
+            args += default(("--spec-type",), "draft-simple")
+    if "quiet-log" in features:
+        args += default(("--log-verbosity", "--verbosity", "-lv", "--verbose", "-v", "--log-verbose"), 4)
+    args += default(("--jinja", "--no-jinja")) + default(("--metrics",))
+
+    env = {"CUDA_CACHE_PATH": f"{CACHE_FOLDER}/cuda"} if surroundings.gpus else {}
+    return Launch([*args, *profile.args], port, env=env, keeps_cache=bool(surroundings.gpus))

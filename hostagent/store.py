@@ -1,0 +1,222 @@
+"""The daemon's memory, in SQLite: revisions, what is committed, and every switch."""
+
+import contextlib
+import sqlite3
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from hostagent import codec
+from hostagent.config.profile import ModelReference
+from hostagent.findings import Failure, Finding
+from hostagent.revision import Model, Revision
+from hostagent.runtimes.base import Release
+
+KEPT_SWITCHES = 5000
+
+# Entry N takes the database from version N to N + 1. A released entry is never edited.
+MIGRATIONS = (
+    """
+    CREATE TABLE revisions (id TEXT PRIMARY KEY, body TEXT NOT NULL);
+    CREATE TABLE units (profile TEXT PRIMARY KEY, revision TEXT NOT NULL REFERENCES revisions);
+    CREATE TABLE commitments (group_name TEXT PRIMARY KEY, revision TEXT NOT NULL REFERENCES revisions);
+    CREATE TABLE switches (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        group_name TEXT NOT NULL,
+        profile TEXT,
+        outcome TEXT,
+        body TEXT NOT NULL
+    );
+    CREATE INDEX switches_by_outcome ON switches (outcome);
+    CREATE TABLE notes (kind TEXT, key TEXT, body TEXT NOT NULL, PRIMARY KEY (kind, key));
+    """,
+)
+
+Outcome = Literal["done", "unchanged", "refused", "cancelled", "rolled-back", "failed"]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Switch:
+    """One run of the transaction. Stored as JSON: a new field needs a default."""
+
+    kind: Literal["switch", "rollback", "stop"]
+    group: str
+    profile: str | None
+    actor: str
+    started_at: float
+    id: int = 0
+    revision: str | None = None
+    previous_profile: str | None = None
+    previous_revision: str | None = None
+    step: str = "resolve"
+    outcome: Outcome | None = None
+    """None while it is in flight."""
+    duration_s: float | None = None
+    start_s: float | None = None
+    """From the start job to the first token."""
+    forced: bool = False
+    findings: tuple[Finding, ...] = ()
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.RLock()
+        self._revisions: dict[str, Revision] = {}
+        with self._explained():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._connection = sqlite3.connect(path, check_same_thread=False)
+            self._migrate()
+
+    def close(self) -> None:
+        with self._lock:
+            self._connection.close()
+
+    def find_revision(self, revision_id: str | None) -> Revision | None:
+        if revision_id and revision_id not in self._revisions:
+            for (body,) in self._query("SELECT body FROM revisions WHERE id = ?", revision_id):
+                self._revisions[revision_id] = codec.load(Revision, body)
+        return self._revisions.get(revision_id or "")
+
+    def units(self) -> dict[str, Revision]:
+        """For each profile that has been pulled, the revision that its unit runs."""
+        return self._revisions_by("SELECT profile, revision FROM units")
+
+    def committed(self) -> dict[str, Revision]:
+        """By group."""
+        return self._revisions_by("SELECT group_name, revision FROM commitments")
+
+    def set_unit(self, revision: Revision) -> None:
+        with self._writing() as database:
+            _set_unit(database, revision)
+
+    def forget_unit(self, profile: str) -> None:
+        with self._writing() as database:
+            database.execute("DELETE FROM units WHERE profile = ?", (profile,))
+
+    def begin(self, switch: Switch) -> Switch:
+        with self._writing() as database:
+            row = (switch.group, switch.profile, codec.dump(switch))
+            cursor = database.execute(
+                "INSERT INTO switches (group_name, profile, body) VALUES (?, ?, ?)", row
+            )
+            switch = replace(switch, id=cursor.lastrowid or 0)
+            _update(database, switch)
+            database.execute("DELETE FROM switches WHERE id <= ?", (switch.id - KEPT_SWITCHES,))
+        return switch
+
+    def update(self, switch: Switch, target: Revision | None) -> None:
+        with self._writing() as database:
+            if target:
+                _add_revision(database, target)
+            _update(database, switch)
+
+    def commit(self, switch: Switch, target: Revision | None) -> None:
+        """The point of no return: ends the switch and makes its target the group's choice, at once."""
+        with self._writing() as database:
+            database.execute("DELETE FROM commitments WHERE group_name = ?", (switch.group,))
+            if target:
+                _set_unit(database, target)
+                database.execute("INSERT INTO commitments VALUES (?, ?)", (switch.group, target.id))
+            _update(database, switch)
+
+    def switch(self, switch_id: int) -> Switch | None:
+        return next(iter(self._switches("id = ?", switch_id)), None)
+
+    def in_flight(self) -> list[Switch]:
+        return self._switches("outcome IS NULL")
+
+    def history(self, limit: int, profile: str | None = None) -> list[Switch]:
+        """The newest first."""
+        return self._switches("coalesce(?, profile) IS profile", profile, limit=limit)
+
+    def last_start_s(self, profile: str) -> float | None:
+        timed = "profile = ? AND outcome = 'done' AND json_extract(body, '$.start_s') IS NOT NULL"
+        return next((switch.start_s for switch in self._switches(timed, profile, limit=1)), None)
+
+    def committed_before(self, group: str, current: Revision | None) -> Revision | None:
+        """The group's latest committed revision other than `current`."""
+        other = "group_name = ? AND outcome = 'done' AND json_extract(body, '$.revision') != ?"
+        found = self._switches(other, group, current.id if current else "", limit=1)
+        return self.find_revision(found[0].revision) if found else None
+
+    def model(self, reference: ModelReference, weight_format: str | None) -> Model | None:
+        return self._note(Model, "model", f"{weight_format} {codec.dump(reference)}")
+
+    def set_model(self, model: Model, weight_format: str | None) -> None:
+        self._set_note("model", f"{weight_format} {codec.dump(model.reference)}", model)
+
+    def release(self, runtime: str, image_id: str) -> Release | None:
+        return self._note(Release, "release", f"{runtime} {image_id}")
+
+    def set_release(self, runtime: str, image_id: str, release: Release) -> None:
+        self._set_note("release", f"{runtime} {image_id}", release)
+
+    def _revisions_by(self, query: str) -> dict[str, Revision]:
+        return {
+            key: found
+            for key, revision_id in self._query(query)
+            if (found := self.find_revision(revision_id))
+        }
+
+    def _note(self, kind_of_value: type[T], kind: str, key: str) -> T | None:
+        rows = self._query("SELECT body FROM notes WHERE kind = ? AND key = ?", kind, key)
+        return codec.load(kind_of_value, rows[0][0]) if rows else None
+
+    def _set_note(self, kind: str, key: str, value: object) -> None:
+        with self._writing() as database:
+            database.execute("INSERT OR REPLACE INTO notes VALUES (?, ?, ?)", (kind, key, codec.dump(value)))
+
+    def _switches(self, condition: str, *parameters: object, limit: int = -1) -> list[Switch]:
+        rows = self._query(
+            f"SELECT body FROM switches WHERE {condition} ORDER BY id DESC LIMIT ?", *parameters, limit
+        )
+        return [codec.load(Switch, body) for (body,) in rows]
+
+    def _query(self, statement: str, *parameters: object) -> list[Any]:
+        with self._lock, self._explained():
+            return self._connection.execute(statement, parameters).fetchall()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[sqlite3.Connection]:
+        with self._lock, self._explained(), self._connection:
+            yield self._connection
+
+    def _migrate(self) -> None:
+        (version,) = self._connection.execute("PRAGMA user_version").fetchone()
+        if version > len(MIGRATIONS):
+            message = f"{self._path} has format {version}, and this hostagent reads up to {len(MIGRATIONS)}."
+            raise Failure.of("state-too-new", message, "Install the newer hostagent again.")
+        self._connection.executescript(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON"
+        )
+        for number, script in enumerate(MIGRATIONS[version:], version + 1):
+            self._connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
+            is_full = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+            code = "disk-full" if is_full else "state-unusable"
+            raise Failure.of(
+                code, f"Can't use {self._path}: {error}.", "Check that its disk has room."
+            ) from error
+
+
+def _add_revision(database: sqlite3.Connection, revision: Revision) -> None:
+    database.execute("INSERT OR IGNORE INTO revisions VALUES (?, ?)", (revision.id, codec.dump(revision)))
+
+
+def _set_unit(database: sqlite3.Connection, revision: Revision) -> None:
+    _add_revision(database, revision)
+    database.execute("INSERT OR REPLACE INTO units VALUES (?, ?)", (revision.profile, revision.id))
+
+
+def _update(database: sqlite3.Connection, switch: Switch) -> None:
+    row = (switch.profile, switch.outcome, codec.dump(switch), switch.id)
+    database.execute("UPDATE switches SET profile = ?, outcome = ?, body = ? WHERE id = ?", row)

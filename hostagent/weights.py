@@ -1,0 +1,116 @@
+"""Which files of a folder or repository a server needs, and which repository a family means."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from hostagent.config.profile import ModelReference
+from hostagent.findings import Refused, suggest
+
+MAX_FILES = 2000
+
+_SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$", re.IGNORECASE)
+_SHARD = re.compile(r"-\d+-of-(\d{1,6})\.safetensors$")
+_COMPANION = re.compile(r"mmproj|imatrix|(^|/)(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
+_QUANTIZATION = re.compile(r"(?<![^-._/])(?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|MXFP4\w*)(?=[.-])", re.IGNORECASE)
+_NOT_FOR_SERVING = re.compile(
+    r"(^|/)\.|^(original|onnx|openvino|coreml|metal|runs)/|\.(gguf|onnx|h5|msgpack|ot|tflite|md|png|jpe?g|pdf)$",
+    re.IGNORECASE,
+)
+_PICKLED = (".bin", ".pt", ".pth")
+_VERSION = re.compile(r"([a-z]*?)v?(\d+(?:\.\d+)*)")
+
+
+class Selection(NamedTuple):
+    names: Sequence[str]
+    entry: str
+    """The file that the server is given, or nothing where it is given the folder."""
+
+
+def select(names: Iterable[str], reference: ModelReference, weight_format: str | None) -> Selection:
+    select_files = _select_gguf if weight_format == "gguf" else _select_checkpoint
+    selection = select_files(sorted(names), reference)
+    if len(selection.names) > MAX_FILES:
+        message = f"{reference.name} has more than {MAX_FILES} files."
+        raise Refused.of("model-too-many-files", message, "Name the model's own folder.")
+    return selection
+
+
+def split_parts(name: str) -> list[str]:
+    """Every part of a split GGUF, given any one of them."""
+    if not (found := _SPLIT.search(name)):
+        return [name]
+    return [
+        f"{name[: found.start(1)]}{part:05d}{name[found.end(1) :]}" for part in range(1, int(found[2]) + 1)
+    ]
+
+
+def newest_of_family(family: str, repositories: Iterable[str]) -> list[str]:
+    """For `org/granite-3b`, its GGUF repositories like `org/granite-4.1-3b-GGUF`, the newest first."""
+    wanted, _ = _without_versions(f"{family}-gguf")
+    members = [name for name in repositories if _without_versions(name)[0] == wanted]
+    pinned_version = _without_versions(family)[1]
+    members = [
+        name for name in members if _without_versions(name)[1][: len(pinned_version)] == pinned_version
+    ]
+    return sorted(members, key=lambda name: _without_versions(name)[1], reverse=True)
+
+
+def _without_versions(repository: str) -> tuple[list[str], tuple[int, ...]]:
+    words: list[str] = []
+    version: tuple[int, ...] = ()
+    for word in re.split(r"[-_]", repository.rpartition("/")[2].lower()):
+        if found := _VERSION.fullmatch(word):
+            version += tuple(map(int, found[2].split(".")))
+            word = found[1]
+        if word:
+            words.append(word)
+    return words, version
+
+
+def _select_gguf(names: list[str], reference: ModelReference) -> Selection:
+    ggufs = [name for name in names if name.lower().endswith(".gguf") and not _COMPANION.search(name)]
+    models = sorted({parts[0] for name in ggufs if (parts := split_parts(name))})
+    if not models:
+        fix = "Name a GGUF file, or a repository or folder that holds one."
+        raise Refused.of("model-missing", f"{reference.name} has no GGUF file.", fix)
+    matches = models
+    if wanted := reference.quantization:
+        named = re.compile(rf"(?<![^-._/]){re.escape(wanted)}[.-]", re.IGNORECASE)
+        exact = [name for name in models if _quantization(name) == wanted]
+        matches = exact or [name for name in models if named.search(name)]
+    if len(matches) != 1:
+        problem = "no GGUF" if not matches else f"{len(matches)} GGUFs"
+        message = f"{reference.name} has {problem}{f' with {wanted}' if wanted else ''}."
+        choices = {_quantization(name) or name for name in models}
+        fix = f"Set quantization. {suggest(wanted or '', choices)}"
+        if wanted and matches:
+            fix = f"Set quantization to more of the file's name: {', '.join(matches)}."
+        raise Refused.of("model-ambiguous" if matches else "model-missing", message, fix)
+    parts = split_parts(matches[0])
+    if absent := sorted(set(parts) - set(names)):
+        raise Refused.of("model-missing", f"{reference.name} lacks {absent[0]}.", "Fetch every part.")
+    return Selection(parts, parts[0])
+
+
+def _quantization(name: str) -> str | None:
+    found = _QUANTIZATION.findall(name)
+    return found[-1].upper() if found else None
+
+
+def _select_checkpoint(names: list[str], reference: ModelReference) -> Selection:
+    needed = [name for name in names if not _NOT_FOR_SERVING.search(name)]
+    if any(name.endswith(".safetensors") for name in needed):
+        needed = [name for name in needed if not name.endswith(_PICKLED)]
+    fix = "Name a repository or folder with config.json and safetensors."
+    if not {"config.json", "params.json"} & set(needed):
+        raise Refused.of("model-missing", f"{reference.name} has no config.json.", fix)
+    if not any(name.endswith((".safetensors", *_PICKLED)) for name in needed):
+        raise Refused.of("model-missing", f"{reference.name} has no weights.", fix)
+    shards = Counter(int(found[1]) for name in needed if (found := _SHARD.search(name)))
+    for expected, present in shards.items():
+        if present < expected:
+            message = f"{reference.name} has {present} of its {expected} shards."
+            raise Refused.of("model-missing", message, "Fetch the rest.")
+    return Selection(needed, "")
