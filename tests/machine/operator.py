@@ -1,0 +1,85 @@
+"""Drives hostagent in the test machine as an operator would."""
+
+import json
+import shlex
+import subprocess
+import time
+from pathlib import Path
+
+import yaml
+
+from tests.machine.images import LLAMA_IMAGE, PYTHON_IMAGE
+
+PORT = 8000
+
+
+def llama(name, model="tiny", **settings):
+    base = {"runtime": "llamacpp", "image": LLAMA_IMAGE, "model": f"/srv/models/{model}.gguf"}
+    return {**base, "gpus": [], "context": 512, "slots": 1, "served_name": name, **settings}
+
+
+def sidecar(**settings):
+    return {
+        "runtime": "container",
+        "image": PYTHON_IMAGE,
+        "entrypoint": ["python3", "/shared/sidecar.py"],
+        "health": "http://localhost:8080/health",
+        "volumes": ["/srv/shared:/shared:ro"],
+        **settings,
+    }
+
+
+class Operator:
+    def __init__(self, machine):
+        self.machine = machine
+        self.run = machine.run
+        machine.write("/srv/shared/sidecar.py", Path(__file__).with_name("sidecar.py").read_bytes())
+
+    def write_profile(self, name, settings):
+        self.machine.write(f"/etc/hostagent/{name}.yaml", yaml.safe_dump(settings, allow_unicode=True))
+
+    def hostagent(self, *arguments, exit_code=0):
+        """The command's JSON."""
+        result = self.run(shlex.join(["hostagent", *arguments, "--json"]), check=False)
+        assert result.returncode == exit_code, result.stdout + result.stderr
+        return json.loads(result.stdout)
+
+    def begin(self, *arguments, until):
+        """Starts a command, and returns it once it has printed `until`."""
+        script = f"echo $$ >&2; exec {shlex.join(['hostagent', *arguments, '--json'])}"
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        command = subprocess.Popen(self.machine.ssh_command(script), text=True, **pipes)
+        command.guest_pid = int(command.stderr.readline())
+        assert any(until in line for line in command.stderr), command.stdout.read()
+        return command
+
+    def http(self, path, body=None, port=PORT):
+        data = ["--json", json.dumps(body)] if body else []
+        return json.loads(self.run(shlex.join(["curl", "-sSf", *data, f"127.0.0.1:{port}{path}"])).stdout)
+
+    def answering(self):
+        """The name of the model that produces a token."""
+        answer = self.http("/v1/completions", {"prompt": "Hi", "max_tokens": 1, "ignore_eos": True})
+        assert answer["usage"]["completion_tokens"] == 1
+        return answer["model"]
+
+    def active(self):
+        listing = self.run("systemctl list-units --plain --no-legend --state=active,activating 'model@*'")
+        return [line.split()[0][len("model@") : -len(".service")] for line in listing.stdout.splitlines()]
+
+    def unit_property(self, profile, name):
+        return self.run(f"systemctl show -P {name} model@{profile}").stdout.strip()
+
+    def boot_choices(self):
+        found = self.run("grep -l '^WantedBy=' /etc/containers/systemd/model@*", check=False).stdout
+        return [Path(path).stem.partition("@")[2] for path in found.split()]
+
+    def eventually(self, script, timeout_s=180):
+        deadline = time.monotonic() + timeout_s
+        while self.run(script, check=False).returncode:
+            assert time.monotonic() < deadline, f"never came true: {script}"
+            time.sleep(1)
+
+
+def codes(result):
+    return [finding["code"] for finding in result["findings"]]
