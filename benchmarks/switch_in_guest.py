@@ -1,6 +1,7 @@
 """Runs inside the test machine. Prints, as JSON, the seconds that each way of switching takes."""
 
 import http.client
+import itertools
 import json
 import re
 import shlex
@@ -52,7 +53,7 @@ def hostagent(profile):
             steps.append((line.split()[0] if "serving" not in line else "Exiting", time.monotonic()))
     assert command.returncode == 0
     marks = [("Command", began), *steps, ("", time.monotonic())]
-    return {name: end - start for (name, start), (_, end) in zip(marks, marks[1:], strict=False)}
+    return {name: end - start for (name, start), (_, end) in itertools.pairwise(marks)}
 
 
 def timed(work, argument):

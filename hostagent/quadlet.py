@@ -93,8 +93,8 @@ def _container(revision: Revision) -> Section:
         # As PID 1, a server that is still loading would ignore SIGTERM.
         ("RunInit", "true"),
         ("StopTimeout", STOP_TIMEOUT_S),
-        # An image's own check may poll the wrong port.
-        ("HealthCmd", "none"),
+        # An image's own check may poll the wrong port. HealthCmd=none would still start its timer.
+        ("PodmanArgs", "--no-healthcheck"),
     ]
     if revision.host_network:
         entries.append(("Network", "host"))

@@ -1,6 +1,8 @@
-"""Talks to the daemon."""
+"""Talks to the daemon, in plain HTTP/1.0.
 
-import http.client
+Importing http.client, which loads TLS and mail parsing, would add a third to every command's start.
+"""
+
 import json
 import socket
 from collections.abc import Iterator
@@ -47,19 +49,20 @@ class Client:
         self, method: str, path: str, query: Json, body: Json | None, timeout_s: int | None
     ) -> Iterator[Json]:
         given = {key: value for key, value in {**query, **self._expected}.items() if value is not None}
-        connection = http.client.HTTPConnection("localhost")
-        connection.sock = self._connect(timeout_s)
-        try:
-            url = f"{path}?{urlencode(given, errors='replace')}"
-            connection.request(method, url, None if body is None else json.dumps(body))
-            with connection.getresponse() as response:
-                if response.status != 200:
-                    raise failure_of(json.load(response))
-                yield from (json.loads(line) for line in response if line.strip())
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            raise self.hung_up() from error
-        finally:
-            connection.close()
+        content = b"" if body is None else json.dumps(body).encode()
+        url = f"{path}?{urlencode(given, errors='replace')}"
+        head = f"{method} {url} HTTP/1.0\r\nContent-Length: {len(content)}\r\n\r\n"
+        with self._connect(timeout_s) as connection, connection.makefile("rb") as answer:
+            try:
+                connection.sendall(head.encode() + content)
+                status = answer.readline().split()[1]
+                while answer.readline().strip():
+                    pass
+                if status != b"200":
+                    raise failure_of(json.load(answer))
+                yield from (json.loads(line) for line in answer if line.strip())
+            except (OSError, ValueError, IndexError) as error:
+                raise self.hung_up() from error
 
     def _connect(self, timeout_s: int | None) -> socket.socket:
         path = self._locations.control_socket
