@@ -58,11 +58,9 @@ class Listing:
 
 
 class Hub:
-    def __init__(
-        self, token: str | None = None, cache: Path | None = None, endpoint: str | None = None
-    ) -> None:
-        self._api = huggingface_hub.HfApi(endpoint, token)
-        self._cache = cache or Path(constants.HF_HUB_CACHE)
+    def __init__(self, token: str | None = None) -> None:
+        self._api = huggingface_hub.HfApi(token=token)
+        self._cache = Path(constants.HF_HUB_CACHE)
 
     def find(
         self, reference: ModelReference, weight_format: str | None, repository: str | None = None

@@ -79,7 +79,3 @@ class Operator:
         while self.run(script, check=False).returncode:
             assert time.monotonic() < deadline, f"never came true: {script}"
             time.sleep(1)
-
-
-def codes(result):
-    return [finding["code"] for finding in result["findings"]]

@@ -3,7 +3,8 @@
 import pytest
 
 from tests.machine.images import PYTHON_IMAGE
-from tests.machine.operator import codes, llama, sidecar
+from tests.machine.operator import llama, sidecar
+from tests.samples import codes
 
 pytestmark = pytest.mark.system
 

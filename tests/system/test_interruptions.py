@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.machine.operator import codes, llama, sidecar
+from tests.machine.operator import llama, sidecar
+from tests.samples import codes
 
 pytestmark = pytest.mark.system
 

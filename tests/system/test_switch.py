@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.machine.operator import codes, llama
+from tests.machine.operator import llama
+from tests.samples import codes
 
 pytestmark = pytest.mark.system
 

@@ -9,7 +9,7 @@ FIRST_RELEASE_WITH = {
     "draft-model": (0, 15),
     "shutdown-timeout": (0, 18),
     "default-fraction-0.92": (0, 20),
-    "graphs-inside-budget": (0, 21),
+    "graphs-inside-budget": (0, 20),
     "extensible-kv-cache": (0, 34),
 }
 

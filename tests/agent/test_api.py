@@ -1,0 +1,74 @@
+"""The command line against the daemon, through a real socket."""
+
+import pytest
+
+from hostagent import locations
+from hostagent.cli.client import Client
+from hostagent.findings import Invalid
+from tests.samples import codes
+
+
+@pytest.fixture(autouse=True)
+def listening(host):
+    host.listen()
+
+
+def test_a_switch_shows_its_steps_on_standard_error_with_the_last_time(cli, host):
+    assert cli("switch", "--json")["profile"] == "b"
+    host.parts.store.last_start_s = lambda _: 312
+    result = cli("switch", "a")
+    assert result.stdout == ""
+    assert "Stopping b\nStarting a (took 5 min 12 s last time)\n" in result.stderr
+    assert "already serving" in cli("switch", "a").stderr
+
+
+def test_failures_have_their_exit_codes(cli, host):
+    host.write(dies={"args": ["--die"]}, absent={"image": "docker.io/org/absent:1"})
+    assert "Rolled back: a is serving again" in cli("switch", "dies", exit_code=4).stderr
+    assert "Nothing was changed" in cli("switch", "absent", exit_code=3).stderr
+    assert "Did you mean dies?" in cli("switch", "dise", exit_code=2).stderr
+    assert codes(cli("stop", "b", "--json", exit_code=3)) == ["not-running"]
+    assert codes(cli("rollback", "--json", exit_code=3)) == ["nothing-to-roll-back-to"]
+    assert [it["outcome"] for it in cli("history", "--json")["switches"]] == [
+        "refused",
+        "rolled-back",
+        "done",
+    ]
+    assert "start-failed, bad-argument" in cli("history").stdout
+
+
+def test_a_dry_run_shows_the_change_and_makes_none(cli, host):
+    host.write(a={"context": 256}, b={"image": "docker.io/org/new:1"})
+    assert "--ctx-size 256" in cli("switch", "a", "--dry-run").stdout
+    assert cli("switch", "b", "--dry-run", "--json")["to_fetch"] == ["docker.io/org/new:1"]
+    assert len(host.parts.store.history(9)) == 1
+
+
+def test_status_list_and_render_tell_what_is_so(cli, host):
+    assert "serving" in cli("status").stdout
+    assert {it["name"]: it["state"] for it in cli("list", "--json")["profiles"]} == {
+        "a": "serving",
+        "b": "not-pulled",
+    }
+    assert cli("render", "a").stdout == host.unit_file("a").read_text()
+    host.systemd.running["model@a.service"] += "--mute"
+    assert codes(cli("status", "--json", exit_code=1)) == ["not-answering"]
+    host.systemd.stop("model@a.service")
+    assert codes(cli("status", "--json")) == ["stopped"]
+
+
+def test_the_daemon_takes_names_and_never_another_folder(cli, tmp_path):
+    assert codes(cli("--config", tmp_path, "switch", "--json", exit_code=2)) == ["other-configuration"]
+    client = Client(locations.of_user(), has_own_config=False)
+    for body in (
+        {"image": "docker.io/x/y"},
+        {"profile": ["a"]},
+        {"profile": "a" * 5000},
+        {"profile": "../a"},
+    ):
+        try:
+            events = list(client.stream("/v1/switch", body))
+        except Invalid as error:
+            assert codes(error.findings) == ["bad-request"]
+        else:
+            assert codes(events[-1]["result"]) == ["unknown-profile"]

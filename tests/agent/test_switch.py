@@ -1,0 +1,200 @@
+import os
+
+import pytest
+
+from hostagent.agent.progress import Progress
+from hostagent.agent.switch import DISRUPTIVE_STEPS
+from hostagent.findings import Failure, Refused
+from hostagent.host import unit_files
+from tests import samples
+from tests.machine.vm import free_port
+from tests.samples import codes
+
+STEPS = ["check", "stage", *(step for step in DISRUPTIVE_STEPS if step != "undo")]
+
+
+class Killed(BaseException):
+    pass
+
+
+def at_step(step, action):
+    progress = Progress(lambda event: action(progress) if event.get("step") == step else None)
+    return progress
+
+
+def kill(_):
+    raise Killed
+
+
+def test_the_steps_are_the_ones_that_these_tests_break(host):
+    events = []
+    host.ask("switch", "b", Progress(events.append))
+    assert [event["step"] for event in events if "step" in event] == ["resolve", *STEPS]
+    assert list(host.serving()) == ["b"]
+    host.assert_settled()
+
+
+@pytest.mark.parametrize("step", ["resolve", *STEPS, "undo"])
+@pytest.mark.parametrize("target", ["b", "a"])
+@pytest.mark.parametrize("power_cut", [False, True])
+def test_a_switch_killed_at_any_step_ends_in_one_of_two_states(host, step, target, power_cut):
+    before = host.serving()
+    host.write(**{target: {"args": ["--die" if step == "undo" else "--new"]}})
+    with pytest.raises(Killed):
+        host.ask("switch", target, at_step(step, kill))
+    if power_cut:
+        host.systemd.reboot()
+        assert host.serving() == before
+    host.restart_daemon()
+
+    (record,) = host.parts.store.history(1)
+    is_finished = step in ("verify", "commit") and not power_cut
+    assert (record.outcome == "done") == is_finished
+    assert host.serving() == ({target: record.revision} if is_finished else before)
+    host.assert_settled()
+
+
+@pytest.mark.parametrize("step", STEPS[:-1])
+def test_a_cancellation_at_any_step_leaves_the_old_model(host, step):
+    before = host.serving()
+    result = host.ask("switch", "b", at_step(step, Progress.cancel))
+    assert result["exit_code"] == (4 if step in DISRUPTIVE_STEPS else 3)
+    assert host.serving() == before
+    host.assert_settled()
+
+
+@pytest.mark.parametrize("target", ["a", "b"])
+@pytest.mark.parametrize(
+    ("flag", "expected"), [("--die", ["start-failed", "bad-argument"]), ("--mute", ["no-answer"])]
+)
+def test_a_server_that_dies_or_gives_no_token_is_rolled_back(host, target, flag, expected):
+    before = host.serving()
+    host.write(**{target: {"args": [flag]}})
+    result = host.ask("switch", target)
+    assert (result["exit_code"], codes(result)) == (4, expected)
+    assert host.serving() == before
+    host.assert_settled()
+
+
+def test_when_the_old_model_fails_too_both_causes_are_given(host):
+    host.write(b={"args": ["--die"]})
+    host.systemd.broken.add("model@a.service")
+    result = host.ask("switch", "b")
+    assert result["exit_code"] == 1
+    causes = [finding["profile"] for finding in result["findings"] if finding["code"] == "bad-argument"]
+    assert causes == ["b", "a"]
+    assert "NOT SERVING" in result["findings"][-1]["message"]
+
+
+def test_a_disk_that_fills_during_a_switch_does_not_block_the_way_back(host, monkeypatch):
+    before = host.serving()
+
+    def full(*_):
+        raise Failure.of("disk-full", "The disk is full.", "")
+
+    def fill(_):
+        monkeypatch.setattr(host.parts.store, "update", full)
+        monkeypatch.setattr(
+            unit_files.os, "fsync", lambda _: os.write(os.open("/dev/full", os.O_WRONLY), b"x")
+        )
+        host.write(c={})
+
+    assert host.ask("switch", "b", at_step("start", fill))["outcome"] == "rolled-back"
+    assert host.serving() == before
+
+
+def test_a_bug_in_a_step_is_undone_like_any_failure(host):
+    result = host.ask("switch", "b", at_step("verify", lambda _: 1 / 0))
+    assert (result["exit_code"], codes(result)) == (4, ["internal-error"])
+    host.assert_settled()
+
+
+def test_a_failed_switch_returns_to_what_ran_even_if_started_by_hand(host):
+    host.ask("pull", "b")
+    host.systemd.start("model@b.service")
+    host.write(c={"args": ["--die"]})
+    assert host.ask("switch", "c")["previous_profile"] == "b"
+    assert list(host.serving()) == ["b"]
+
+
+def test_rollback_restores_a_revision_whose_file_is_gone(host):
+    before = host.serving()
+    host.ask("switch", "b")
+    (host.folder / "a.yaml").unlink()
+    host.tidy()
+    assert not host.unit_file("a").exists()
+    host.ask("rollback")
+    assert host.serving() == before
+    host.assert_settled()
+
+
+def test_rollback_refuses_weights_that_were_replaced(host):
+    host.write(b={"context": 256})
+    host.ask("switch", "b")
+    os.utime(host.model, ns=(1, 1))
+    result = host.ask("rollback")
+    assert (result["exit_code"], codes(result)) == (3, ["model-missing"])
+    assert "rollback-at-risk" in codes(host.ask("switch", "a"))
+
+
+def test_a_switch_between_pulled_profiles_does_not_wait_for_a_reload(host):
+    host.ask("pull", "b")
+    reloads, seen = host.systemd.reloads, []
+    host.ask("switch", "b", at_step("commit", lambda _: seen.append(host.systemd.reloads)))
+    assert seen == [reloads]
+
+
+def test_a_second_switch_is_told_who_holds_the_lock(host):
+    def intrude(_):
+        with pytest.raises(Refused, match="a switch to b by tester"):
+            host.ask("stop")
+        raise Killed
+
+    with pytest.raises(Killed):
+        host.ask("switch", "b", at_step("start", intrude))
+
+
+def test_edits_and_pulls_never_change_the_committed_unit(host):
+    text = host.unit_file("a").read_text()
+    host.podman.registry[samples.LLAMA["image"]] = "2" * 64
+    assert codes(host.ask("pull", "a")) == ["revision-pending"]
+    for spoil in (lambda path: path.write_text("{"), lambda path: path.unlink()):
+        spoil(host.folder / "a.yaml")
+        host.tidy()
+        assert host.unit_file("a").read_text() == text
+
+
+def test_a_broken_host_file_removes_no_unit_and_blocks_no_stop(host):
+    (host.folder / "host.yaml").write_text("port: many")
+    host.tidy()
+    assert host.unit_file("b").exists()
+    assert host.ask("stop")["outcome"] == "done"
+    host.assert_settled()
+
+
+def test_groups_run_side_by_side_and_an_on_demand_one_does_not_boot(host):
+    samples.write(
+        host.folder, host={"port": host.port, "groups": {"side": {"port": free_port(), "start": "on-demand"}}}
+    )
+    host.write(b={"group": "side"})
+    host.ask("switch", "b")
+    assert list(host.serving()) == ["a", "b"]
+    host.write(a={"group": "side"})
+    assert codes(host.ask("switch", "a")) == ["group-changed"]
+    host.systemd.reboot()
+    assert list(host.serving()) == ["a"]
+
+
+def test_a_hub_model_is_pinned_until_it_is_pulled_again(host, hub):
+    weights = host.model.read_bytes()
+    hub.repositories = {"org/m-1-GGUF": {"m-Q4_0.gguf": weights}}
+    host.write(b={"model": "org/m:q4_0"})
+    first = host.ask("switch", "b")["revision"]
+
+    hub.repositories["org/m-2-GGUF"] = {"m-Q4_0.gguf": weights + b"2"}
+    hub.repositories["org/m-1-GGUF"] = {"m-Q4_0.gguf": weights + b"1"}
+    assert host.ask("switch", "b")["outcome"] == "unchanged"
+    assert host.ask("pull", "b")["models"][0]["repository"] == "org/m-1-GGUF"
+    hub.close()
+    assert host.ask("switch", "b")["revision"] != first
+    assert host.ask("rollback")["revision"] == first

@@ -1,0 +1,52 @@
+import json
+
+import pytest
+import structlog
+from click.testing import CliRunner
+from hypothesis import settings
+
+from hostagent.cli import main
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
+settings.load_profile("seeded")
+# The daemon shares this process with the command line, whose output the tests read.
+structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty configuration folder. Everything that `hostagent --user` looks at is beside it."""
+    for variable, name in (("CONFIG_HOME", "c"), ("STATE_HOME", "s"), ("RUNTIME_DIR", "r")):
+        (tmp_path / name).mkdir()
+        monkeypatch.setenv(f"XDG_{variable}", str(tmp_path / name))
+    (path := tmp_path / "c/hostagent").mkdir()
+    return path
+
+
+@pytest.fixture
+def cli(folder):
+    def run(*arguments, exit_code=0, stdin=None):
+        result = CliRunner().invoke(
+            main, ["--user", *map(str, arguments)], input=stdin, catch_exceptions=False
+        )
+        assert result.exit_code == exit_code, result.output
+        return json.loads(result.stdout) if "--json" in arguments else result
+
+    return run
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The hub that huggingface_hub talks to by default, with an empty cache."""
+    from huggingface_hub import constants
+
+    from tests.loopback_hub import LoopbackHub
+
+    server, real_endpoint = LoopbackHub(), constants.ENDPOINT
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(real_endpoint, server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    yield server
+    server.close()

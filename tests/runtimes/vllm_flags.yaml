@@ -1,0 +1,340 @@
+# The flags that `vllm serve` defines, by release: read from engine/arg_utils.py and the server's cli_args.py
+# in each release's source distribution.
+"0.10.2": >-
+  --additional-config --allow-credentials --allowed-headers --allowed-local-media-path --allowed-methods
+  --allowed-origins --api-key --async-scheduling --block-size --calculate-kv-scales --chat-template
+  --chat-template-content-format --code-revision --collect-detailed-traces --compilation-config --config-format
+  --convert --cpu-offload-gb --cuda-graph-sizes --data-parallel-address --data-parallel-backend
+  --data-parallel-hybrid-lb --data-parallel-rank --data-parallel-rpc-port --data-parallel-size
+  --data-parallel-size-local --data-parallel-start-rank --decode-context-parallel-size --default-mm-loras
+  --disable-async-output-proc --disable-cascade-attn --disable-chunked-mm-input --disable-custom-all-reduce
+  --disable-fastapi-docs --disable-frontend-multiprocessing --disable-hybrid-kv-cache-manager --disable-log-requests
+  --disable-log-stats --disable-mm-preprocessor-cache --disable-sliding-window --disable-uvicorn-access-log
+  --distributed-executor-backend --download-dir --dtype --enable-auto-tool-choice --enable-chunked-prefill
+  --enable-eplb --enable-expert-parallel --enable-force-include-usage --enable-log-outputs --enable-log-requests
+  --enable-lora --enable-lora-bias --enable-multimodal-encoder-data-parallel --enable-prefix-caching
+  --enable-prompt-embeds --enable-prompt-tokens-details --enable-request-id-headers --enable-server-load-tracking
+  --enable-sleep-mode --enable-ssl-refresh --enable-tokenizer-info-endpoint --enforce-eager --eplb-config
+  --eplb-log-balancedness --eplb-step-interval --eplb-window-size --exclude-tools-when-tool-choice-none
+  --fully-sharded-loras --generation-config --gpu-memory-utilization --guided-decoding-backend
+  --guided-decoding-disable-additional-properties --guided-decoding-disable-any-whitespace
+  --guided-decoding-disable-fallback --h11-max-header-count --h11-max-incomplete-event-size --help --hf-config-path
+  --hf-overrides --hf-token --host --ignore-patterns --interleave-mm-strings --io-processor-plugin --kv-cache-dtype
+  --kv-cache-memory-bytes --kv-events-config --kv-sharing-fast-prefill --kv-transfer-config --limit-mm-per-prompt
+  --load-format --log-config-file --log-error-stack --logits-processor-pattern --logits-processors --logprobs-mode
+  --long-prefill-token-threshold --lora-dtype --lora-extra-vocab-size --lora-modules --mamba-cache-dtype
+  --mamba-ssm-cache-dtype --max-cpu-loras --max-log-len --max-logprobs --max-long-partial-prefills --max-lora-rank
+  --max-loras --max-model-len --max-num-batched-tokens --max-num-partial-prefills --max-num-seqs
+  --max-parallel-loading-workers --max-seq-len-to-capture --media-io-kwargs --middleware --mm-encoder-tp-mode
+  --mm-processor-cache-gb --mm-processor-kwargs --model --model-impl --model-loader-extra-config
+  --num-gpu-blocks-override --num-lookahead-slots --num-redundant-experts --otlp-traces-endpoint
+  --override-attention-dtype --override-generation-config --override-pooler-config --pipeline-parallel-size --port
+  --preemption-mode --prefix-caching-hash-algo --pt-load-map-location --quantization --ray-workers-use-nsight
+  --reasoning-parser --response-role --return-tokens-as-token-ids --revision --root-path --rope-scaling --rope-theta
+  --runner --safetensors-load-strategy --scheduler-cls --scheduler-delay-factor --scheduling-policy --seed
+  --served-model-name --show-hidden-metrics-for-version --skip-mm-profiling --skip-tokenizer-init --speculative-config
+  --ssl-ca-certs --ssl-cert-reqs --ssl-certfile --ssl-keyfile --swap-space --task --tensor-parallel-size --tokenizer
+  --tokenizer-mode --tokenizer-revision --tool-call-parser --tool-parser-plugin --tool-server --trust-remote-code
+  --uds --use-tqdm-on-load --worker-cls --worker-extension-cls
+"0.12.0": >-
+  --additional-config --aggregate-engine-logging --all2all-backend --allow-credentials --allowed-headers
+  --allowed-local-media-path --allowed-media-domains --allowed-methods --allowed-origins --api-key --async-scheduling
+  --block-size --calculate-kv-scales --chat-template --chat-template-content-format --code-revision
+  --collect-detailed-traces --compilation-config --config-format --convert --cp-kv-cache-interleave-size
+  --cpu-offload-gb --cuda-graph-sizes --cudagraph-capture-sizes --data-parallel-address --data-parallel-backend
+  --data-parallel-external-lb --data-parallel-hybrid-lb --data-parallel-rank --data-parallel-rpc-port
+  --data-parallel-size --data-parallel-size-local --data-parallel-start-rank --dbo-decode-token-threshold
+  --dbo-prefill-token-threshold --dcp-kv-cache-interleave-size --decode-context-parallel-size --default-mm-loras
+  --disable-cascade-attn --disable-chunked-mm-input --disable-custom-all-reduce --disable-fastapi-docs
+  --disable-frontend-multiprocessing --disable-hybrid-kv-cache-manager --disable-log-requests --disable-log-stats
+  --disable-mm-preprocessor-cache --disable-nccl-for-dp-synchronization --disable-sliding-window
+  --disable-uvicorn-access-log --distributed-executor-backend --download-dir --dtype --ec-transfer-config
+  --enable-auto-tool-choice --enable-chunked-prefill --enable-dbo --enable-eplb --enable-expert-parallel
+  --enable-force-include-usage --enable-log-outputs --enable-log-requests --enable-lora --enable-mm-embeds
+  --enable-multimodal-encoder-data-parallel --enable-prefix-caching --enable-prompt-embeds
+  --enable-prompt-tokens-details --enable-request-id-headers --enable-server-load-tracking --enable-sleep-mode
+  --enable-ssl-refresh --enable-tokenizer-info-endpoint --enforce-eager --eplb-config
+  --exclude-tools-when-tool-choice-none --expert-placement-strategy --fully-sharded-loras --generation-config
+  --gpu-memory-utilization --h11-max-header-count --h11-max-incomplete-event-size --help --hf-config-path
+  --hf-overrides --hf-token --host --ignore-patterns --interleave-mm-strings --io-processor-plugin --kv-cache-dtype
+  --kv-cache-memory-bytes --kv-cache-metrics --kv-cache-metrics-sample --kv-events-config --kv-offloading-backend
+  --kv-offloading-size --kv-sharing-fast-prefill --kv-transfer-config --limit-mm-per-prompt --load-format
+  --log-config-file --log-error-stack --logits-processor-pattern --logits-processors --logprobs-mode
+  --long-prefill-token-threshold --lora-dtype --lora-modules --mamba-block-size --mamba-cache-dtype
+  --mamba-ssm-cache-dtype --master-addr --master-port --max-cpu-loras --max-cudagraph-capture-size --max-log-len
+  --max-logprobs --max-long-partial-prefills --max-lora-rank --max-loras --max-model-len --max-num-batched-tokens
+  --max-num-partial-prefills --max-num-seqs --max-parallel-loading-workers --media-io-kwargs --middleware
+  --mm-encoder-attn-backend --mm-encoder-tp-mode --mm-processor-cache-gb --mm-processor-cache-type
+  --mm-processor-kwargs --mm-shm-cache-max-object-size-mb --model --model-impl --model-loader-extra-config --nnodes
+  --node-rank --num-gpu-blocks-override --optimization-level --otlp-traces-endpoint --override-attention-dtype
+  --override-generation-config --pipeline-parallel-size --pooler-config --port --prefill-context-parallel-size
+  --prefix-caching-hash-algo --pt-load-map-location --quantization --ray-workers-use-nsight --reasoning-parser
+  --reasoning-parser-plugin --response-role --return-tokens-as-token-ids --revision --root-path --runner
+  --safetensors-load-strategy --scheduler-cls --scheduling-policy --seed --served-model-name
+  --show-hidden-metrics-for-version --skip-mm-profiling --skip-tokenizer-init --speculative-config --ssl-ca-certs
+  --ssl-cert-reqs --ssl-certfile --ssl-keyfile --stream-interval --structured-outputs-config --swap-space --task
+  --tensor-parallel-size --tokenizer --tokenizer-mode --tokenizer-revision --tokens-only --tool-call-parser
+  --tool-parser-plugin --tool-server --trust-remote-code --trust-request-chat-template --uds --use-tqdm-on-load
+  --video-pruning-rate --worker-cls --worker-extension-cls
+"0.13.0": >-
+  --additional-config --aggregate-engine-logging --all2all-backend --allow-credentials --allowed-headers
+  --allowed-local-media-path --allowed-media-domains --allowed-methods --allowed-origins --api-key --async-scheduling
+  --attention-backend --attention-config --block-size --calculate-kv-scales --chat-template
+  --chat-template-content-format --code-revision --collect-detailed-traces --compilation-config --config-format
+  --convert --cp-kv-cache-interleave-size --cpu-offload-gb --cudagraph-capture-sizes --cudagraph-metrics
+  --data-parallel-address --data-parallel-backend --data-parallel-external-lb --data-parallel-hybrid-lb
+  --data-parallel-rank --data-parallel-rpc-port --data-parallel-size --data-parallel-size-local
+  --data-parallel-start-rank --dbo-decode-token-threshold --dbo-prefill-token-threshold --dcp-kv-cache-interleave-size
+  --decode-context-parallel-size --default-mm-loras --disable-cascade-attn --disable-chunked-mm-input
+  --disable-custom-all-reduce --disable-fastapi-docs --disable-frontend-multiprocessing
+  --disable-hybrid-kv-cache-manager --disable-log-requests --disable-log-stats --disable-nccl-for-dp-synchronization
+  --disable-sliding-window --disable-uvicorn-access-log --distributed-executor-backend --download-dir --dtype
+  --ec-transfer-config --enable-auto-tool-choice --enable-chunked-prefill --enable-dbo --enable-eplb
+  --enable-expert-parallel --enable-force-include-usage --enable-layerwise-nvtx-tracing --enable-log-outputs
+  --enable-log-requests --enable-lora --enable-mm-embeds --enable-prefix-caching --enable-prompt-embeds
+  --enable-prompt-tokens-details --enable-request-id-headers --enable-server-load-tracking --enable-sleep-mode
+  --enable-ssl-refresh --enable-tokenizer-info-endpoint --enforce-eager --eplb-config
+  --exclude-tools-when-tool-choice-none --expert-placement-strategy --fully-sharded-loras --generation-config
+  --gpu-memory-utilization --h11-max-header-count --h11-max-incomplete-event-size --help --hf-config-path
+  --hf-overrides --hf-token --host --ignore-patterns --interleave-mm-strings --io-processor-plugin --kv-cache-dtype
+  --kv-cache-memory-bytes --kv-cache-metrics --kv-cache-metrics-sample --kv-events-config --kv-offloading-backend
+  --kv-offloading-size --kv-sharing-fast-prefill --kv-transfer-config --limit-mm-per-prompt --load-format
+  --log-config-file --log-error-stack --logits-processor-pattern --logits-processors --logprobs-mode
+  --long-prefill-token-threshold --lora-dtype --lora-modules --mamba-block-size --mamba-cache-dtype
+  --mamba-ssm-cache-dtype --master-addr --master-port --max-cpu-loras --max-cudagraph-capture-size --max-log-len
+  --max-logprobs --max-long-partial-prefills --max-lora-rank --max-loras --max-model-len --max-num-batched-tokens
+  --max-num-partial-prefills --max-num-seqs --max-parallel-loading-workers --media-io-kwargs --middleware
+  --mm-encoder-attn-backend --mm-encoder-tp-mode --mm-processor-cache-gb --mm-processor-cache-type
+  --mm-processor-kwargs --mm-shm-cache-max-object-size-mb --model --model-impl --model-loader-extra-config --nnodes
+  --node-rank --num-gpu-blocks-override --optimization-level --otlp-traces-endpoint --override-attention-dtype
+  --override-generation-config --pipeline-parallel-size --pooler-config --port --prefill-context-parallel-size
+  --prefix-caching-hash-algo --profiler-config --pt-load-map-location --quantization --ray-workers-use-nsight
+  --reasoning-parser --reasoning-parser-plugin --response-role --return-tokens-as-token-ids --revision --root-path
+  --runner --safetensors-load-strategy --scheduler-cls --scheduling-policy --seed --served-model-name
+  --show-hidden-metrics-for-version --skip-mm-profiling --skip-tokenizer-init --speculative-config --ssl-ca-certs
+  --ssl-cert-reqs --ssl-certfile --ssl-keyfile --stream-interval --structured-outputs-config --swap-space
+  --tensor-parallel-size --tokenizer --tokenizer-mode --tokenizer-revision --tokens-only --tool-call-parser
+  --tool-parser-plugin --tool-server --trust-remote-code --trust-request-chat-template --uds --use-tqdm-on-load
+  --video-pruning-rate --worker-cls --worker-extension-cls
+"0.17.0": >-
+  --additional-config --aggregate-engine-logging --all2all-backend --allow-credentials --allow-deprecated-quantization
+  --allowed-headers --allowed-local-media-path --allowed-media-domains --allowed-methods --allowed-origins --api-key
+  --async-scheduling --attention-backend --attention-config --block-size --calculate-kv-scales --chat-template
+  --chat-template-content-format --code-revision --collect-detailed-traces --compilation-config --config-format
+  --convert --cp-kv-cache-interleave-size --cpu-offload-gb --cpu-offload-params --cudagraph-capture-sizes
+  --cudagraph-metrics --data-parallel-address --data-parallel-backend --data-parallel-external-lb
+  --data-parallel-hybrid-lb --data-parallel-rank --data-parallel-rpc-port --data-parallel-size
+  --data-parallel-size-local --data-parallel-start-rank --dbo-decode-token-threshold --dbo-prefill-token-threshold
+  --dcp-kv-cache-interleave-size --decode-context-parallel-size --default-chat-template-kwargs --default-mm-loras
+  --disable-access-log-for-endpoints --disable-cascade-attn --disable-chunked-mm-input --disable-custom-all-reduce
+  --disable-fastapi-docs --disable-frontend-multiprocessing --disable-hybrid-kv-cache-manager --disable-log-stats
+  --disable-nccl-for-dp-synchronization --disable-sliding-window --disable-uvicorn-access-log
+  --distributed-executor-backend --download-dir --dtype --ec-transfer-config --enable-auto-tool-choice
+  --enable-chunked-prefill --enable-dbo --enable-elastic-ep --enable-eplb --enable-expert-parallel
+  --enable-flashinfer-autotune --enable-force-include-usage --enable-layerwise-nvtx-tracing --enable-log-deltas
+  --enable-log-outputs --enable-log-requests --enable-logging-iteration-details --enable-lora --enable-mfu-metrics
+  --enable-mm-embeds --enable-offline-docs --enable-prefix-caching --enable-prompt-embeds
+  --enable-prompt-tokens-details --enable-request-id-headers --enable-return-routed-experts
+  --enable-server-load-tracking --enable-sleep-mode --enable-ssl-refresh --enable-tokenizer-info-endpoint
+  --enable-tower-connector-lora --enforce-eager --eplb-config --exclude-tools-when-tool-choice-none
+  --expert-placement-strategy --fail-on-environ-validation --fully-sharded-loras --generation-config
+  --gpu-memory-utilization --h11-max-header-count --h11-max-incomplete-event-size --help --hf-config-path
+  --hf-overrides --hf-token --host --ignore-patterns --interleave-mm-strings --io-processor-plugin --kernel-config
+  --kv-cache-dtype --kv-cache-memory-bytes --kv-cache-metrics --kv-cache-metrics-sample --kv-events-config
+  --kv-offloading-backend --kv-offloading-size --kv-sharing-fast-prefill --kv-transfer-config --language-model-only
+  --limit-mm-per-prompt --load-format --log-config-file --log-error-stack --logits-processors --logprobs-mode
+  --long-prefill-token-threshold --lora-dtype --lora-modules --mamba-block-size --mamba-cache-dtype --mamba-cache-mode
+  --mamba-ssm-cache-dtype --master-addr --master-port --max-cpu-loras --max-cudagraph-capture-size --max-log-len
+  --max-logprobs --max-long-partial-prefills --max-lora-rank --max-loras --max-model-len --max-num-batched-tokens
+  --max-num-partial-prefills --max-num-seqs --max-parallel-loading-workers --media-io-kwargs --middleware
+  --mm-encoder-attn-backend --mm-encoder-only --mm-encoder-tp-mode --mm-processor-cache-gb --mm-processor-cache-type
+  --mm-processor-kwargs --mm-shm-cache-max-object-size-mb --model --model-impl --model-loader-extra-config
+  --moe-backend --nnodes --node-rank --num-gpu-blocks-override --offload-backend --offload-group-size
+  --offload-num-in-group --offload-params --offload-prefetch-step --optimization-level --otlp-traces-endpoint
+  --override-attention-dtype --override-generation-config --performance-mode --pipeline-parallel-size --pooler-config
+  --port --prefill-context-parallel-size --prefix-caching-hash-algo --profiler-config --pt-load-map-location
+  --quantization --ray-workers-use-nsight --reasoning-parser --reasoning-parser-plugin --response-role
+  --return-tokens-as-token-ids --revision --root-path --runner --safetensors-load-strategy --scheduler-cls
+  --scheduling-policy --seed --served-model-name --show-hidden-metrics-for-version --skip-mm-profiling
+  --skip-tokenizer-init --specialize-active-lora --speculative-config --ssl-ca-certs --ssl-cert-reqs --ssl-certfile
+  --ssl-ciphers --ssl-keyfile --stream-interval --structured-outputs-config --swap-space --tensor-parallel-size
+  --tokenizer --tokenizer-mode --tokenizer-revision --tokens-only --tool-call-parser --tool-parser-plugin
+  --tool-server --trust-remote-code --trust-request-chat-template --ubatch-size --uds --use-gpu-for-pooling-score
+  --use-tqdm-on-load --video-pruning-rate --weight-transfer-config --worker-cls --worker-extension-cls
+"0.18.0": >-
+  --additional-config --aggregate-engine-logging --all2all-backend --allow-credentials --allow-deprecated-quantization
+  --allowed-headers --allowed-local-media-path --allowed-media-domains --allowed-methods --allowed-origins --api-key
+  --async-scheduling --attention-backend --attention-config --block-size --calculate-kv-scales --chat-template
+  --chat-template-content-format --code-revision --collect-detailed-traces --compilation-config --config-format
+  --convert --cp-kv-cache-interleave-size --cpu-offload-gb --cpu-offload-params --cudagraph-capture-sizes
+  --cudagraph-metrics --data-parallel-address --data-parallel-backend --data-parallel-external-lb
+  --data-parallel-hybrid-lb --data-parallel-rank --data-parallel-rpc-port --data-parallel-size
+  --data-parallel-size-local --data-parallel-start-rank --dbo-decode-token-threshold --dbo-prefill-token-threshold
+  --dcp-comm-backend --dcp-kv-cache-interleave-size --decode-context-parallel-size --default-chat-template-kwargs
+  --default-mm-loras --disable-access-log-for-endpoints --disable-cascade-attn --disable-chunked-mm-input
+  --disable-custom-all-reduce --disable-fastapi-docs --disable-frontend-multiprocessing
+  --disable-hybrid-kv-cache-manager --disable-log-stats --disable-nccl-for-dp-synchronization --disable-sliding-window
+  --disable-uvicorn-access-log --distributed-executor-backend --distributed-timeout-seconds --download-dir --dtype
+  --ec-transfer-config --enable-auto-tool-choice --enable-chunked-prefill --enable-dbo --enable-elastic-ep
+  --enable-ep-weight-filter --enable-eplb --enable-expert-parallel --enable-flashinfer-autotune
+  --enable-force-include-usage --enable-layerwise-nvtx-tracing --enable-log-deltas --enable-log-outputs
+  --enable-log-requests --enable-logging-iteration-details --enable-lora --enable-mfu-metrics --enable-mm-embeds
+  --enable-offline-docs --enable-prefix-caching --enable-prompt-embeds --enable-prompt-tokens-details
+  --enable-request-id-headers --enable-return-routed-experts --enable-server-load-tracking --enable-sleep-mode
+  --enable-ssl-refresh --enable-tokenizer-info-endpoint --enable-tower-connector-lora --enforce-eager --eplb-config
+  --exclude-tools-when-tool-choice-none --expert-placement-strategy --fail-on-environ-validation --fully-sharded-loras
+  --gdn-prefill-backend --generation-config --gpu-memory-utilization --h11-max-header-count
+  --h11-max-incomplete-event-size --help --hf-config-path --hf-overrides --hf-token --host --ignore-patterns
+  --interleave-mm-strings --io-processor-plugin --kernel-config --kv-cache-dtype --kv-cache-memory-bytes
+  --kv-cache-metrics --kv-cache-metrics-sample --kv-events-config --kv-offloading-backend --kv-offloading-size
+  --kv-sharing-fast-prefill --kv-transfer-config --language-model-only --limit-mm-per-prompt --load-format
+  --log-config-file --log-error-stack --logits-processors --logprobs-mode --long-prefill-token-threshold --lora-dtype
+  --lora-modules --mamba-block-size --mamba-cache-dtype --mamba-cache-mode --mamba-ssm-cache-dtype --master-addr
+  --master-port --max-cpu-loras --max-cudagraph-capture-size --max-log-len --max-logprobs --max-long-partial-prefills
+  --max-lora-rank --max-loras --max-model-len --max-num-batched-tokens --max-num-partial-prefills --max-num-seqs
+  --max-parallel-loading-workers --media-io-kwargs --middleware --mm-encoder-attn-backend --mm-encoder-only
+  --mm-encoder-tp-mode --mm-processor-cache-gb --mm-processor-cache-type --mm-processor-kwargs
+  --mm-shm-cache-max-object-size-mb --model --model-impl --model-loader-extra-config --moe-backend --nnodes
+  --node-rank --num-gpu-blocks-override --offload-backend --offload-group-size --offload-num-in-group --offload-params
+  --offload-prefetch-step --optimization-level --otlp-traces-endpoint --override-attention-dtype
+  --override-generation-config --performance-mode --pipeline-parallel-size --pooler-config --port
+  --prefill-context-parallel-size --prefix-caching-hash-algo --profiler-config --pt-load-map-location --quantization
+  --ray-workers-use-nsight --reasoning-parser --reasoning-parser-plugin --response-role --return-tokens-as-token-ids
+  --revision --root-path --runner --safetensors-load-strategy --scheduler-cls --scheduling-policy --seed
+  --served-model-name --show-hidden-metrics-for-version --shutdown-timeout --skip-mm-profiling --skip-tokenizer-init
+  --specialize-active-lora --speculative-config --ssl-ca-certs --ssl-cert-reqs --ssl-certfile --ssl-ciphers
+  --ssl-keyfile --stream-interval --structured-outputs-config --tensor-parallel-size --tokenizer --tokenizer-mode
+  --tokenizer-revision --tokens-only --tool-call-parser --tool-parser-plugin --tool-server --trust-remote-code
+  --trust-request-chat-template --ubatch-size --uds --use-tqdm-on-load --video-pruning-rate --weight-transfer-config
+  --worker-cls --worker-extension-cls
+"0.28.0": >-
+  --additional-config --aggregate-engine-logging --all2all-backend --allow-credentials --allow-deprecated-quantization
+  --allowed-headers --allowed-local-media-path --allowed-media-domains --allowed-methods --allowed-origins --api-key
+  --async-scheduling --attention-backend --attention-config --block-size --chat-template
+  --chat-template-content-format --code-revision --cohere-format --cohere-is-reasoning-model --collect-detailed-traces
+  --compilation-config --config-format --convert --cp-kv-cache-interleave-size --cpu-distributed-timeout-seconds
+  --cpu-offload-gb --cpu-offload-params --cudagraph-capture-sizes --cudagraph-metrics --data-parallel-address
+  --data-parallel-backend --data-parallel-external-lb --data-parallel-hybrid-lb --data-parallel-multi-port-external-lb
+  --data-parallel-rank --data-parallel-rpc-port --data-parallel-size --data-parallel-size-local
+  --data-parallel-start-rank --data-parallel-supervisor-port --dbo-decode-token-threshold
+  --dbo-prefill-token-threshold --dcp-comm-backend --dcp-kv-cache-interleave-size --decode-context-parallel-size
+  --default-chat-template-kwargs --default-mm-loras --device-ids --diffusion-config --disable-access-log-for-endpoints
+  --disable-cascade-attn --disable-chunked-mm-input --disable-custom-all-reduce --disable-fastapi-docs
+  --disable-hybrid-kv-cache-manager --disable-log-stats --disable-nccl-for-dp-synchronization --disable-sliding-window
+  --disable-uvicorn-access-log --distributed-executor-backend --distributed-timeout-seconds --download-dir
+  --dp-supervisor-probe-failure-threshold --dp-supervisor-probe-interval-s --dp-supervisor-probe-timeout-s --dtype
+  --ec-manager-config --ec-transfer-config --enable-auto-tool-choice --enable-bf16x3-router-gemm
+  --enable-chunked-prefill --enable-cumem-allocator --enable-dbo --enable-elastic-ep --enable-ep-weight-filter
+  --enable-eplb --enable-expert-parallel --enable-fault-tolerance --enable-flash-late-interaction
+  --enable-flashinfer-autotune --enable-force-include-usage --enable-layerwise-nvtx-tracing --enable-log-deltas
+  --enable-log-outputs --enable-log-requests --enable-logging-iteration-details --enable-lora
+  --enable-mamba-cache-stochastic-rounding --enable-mfu-metrics --enable-mixed-moe-lora-format --enable-mm-embeds
+  --enable-moe-shared-loras --enable-offline-docs --enable-per-request-metrics --enable-prefix-caching
+  --enable-prompt-embeds --enable-prompt-tokens-details --enable-request-id-headers --enable-return-routed-experts
+  --enable-server-load-tracking --enable-sleep-mode --enable-ssl-refresh --enable-tokenizer-info-endpoint
+  --enable-tower-connector-lora --enforce-eager --eplb-config --exclude-tools-when-tool-choice-none
+  --expert-placement-strategy --fail-on-environ-validation --fault-tolerance-config --fingerprint-mode
+  --fingerprint-value --fully-sharded-loras --gdn-prefill-backend --generation-config --gpu-memory-utilization
+  --h11-max-header-count --h11-max-incomplete-event-size --help --hf-config-path --hf-overrides --hf-token --host
+  --ignore-patterns --interleave-mm-strings --io-processor-plugin --ir-op-priority --jit-monitor-mode
+  --jit-monitor-verbose --kda-prefill-backend --kernel-config --kv-cache-dtype --kv-cache-dtype-skip-layers
+  --kv-cache-memory-bytes --kv-cache-metrics --kv-cache-metrics-sample --kv-events-config --kv-offloading-backend
+  --kv-offloading-size --kv-sharing-fast-prefill --kv-transfer-config --language-model-only --limit-mm-per-prompt
+  --linear-backend --load-format --log-config-file --log-error-stack --logits-processors --logprobs-mode
+  --long-prefill-token-threshold --lora-dtype --lora-modules --lora-target-modules --mamba-backend --mamba-block-size
+  --mamba-cache-dtype --mamba-cache-mode --mamba-cache-philox-rounds --mamba-ssm-cache-dtype --mamba-ssu-algorithm
+  --master-addr --master-port --max-cpu-loras --max-cudagraph-capture-size --max-log-len --max-logprobs
+  --max-lora-rank --max-loras --max-model-len --max-num-batched-tokens --max-num-scheduled-tokens --max-num-seqs
+  --max-parallel-loading-workers --media-io-kwargs --middleware --mm-device-do-normalize --mm-encoder-attn-backend
+  --mm-encoder-attn-dtype --mm-encoder-fp8-scale-path --mm-encoder-fp8-scale-save-margin
+  --mm-encoder-fp8-scale-save-path --mm-encoder-only --mm-encoder-tp-mode --mm-hasher-algorithm --mm-ipc-gpu-memory-gb
+  --mm-processor-cache-gb --mm-processor-cache-type --mm-processor-device --mm-processor-kwargs
+  --mm-shm-cache-max-object-size-mb --mm-tensor-ipc --model --model-class-overrides --model-impl
+  --model-loader-extra-config --moe-backend --nnodes --node-rank --num-gpu-blocks-override --numa-bind
+  --numa-bind-cpus --numa-bind-nodes --offload-backend --offload-group-size --offload-num-in-group --offload-params
+  --offload-prefetch-step --optimization-level --otlp-traces-endpoint --override-generation-config --performance-mode
+  --pipeline-parallel-size --pooler-config --port --prefill-context-parallel-size --prefill-schedule-interval
+  --prefix-caching-hash-algo --prefix-match-unit --profiler-config --pt-load-map-location --quantization
+  --quantization-config --ray-workers-use-nsight --reasoning-config --reasoning-parser --reasoning-parser-plugin
+  --renderer-num-workers --replayssm-buffer-len --response-role --return-sampling-mask --return-tokens-as-token-ids
+  --revision --root-path --runner --safetensors-load-strategy --safetensors-prefetch-block-size
+  --safetensors-prefetch-num-threads --scheduler-cls --scheduler-reserve-full-isl --scheduling-policy --seed
+  --served-model-name --show-hidden-metrics-for-version --shutdown-timeout --skip-mm-profiling --skip-tokenizer-init
+  --spec-method --spec-model --spec-tokens --specialize-active-lora --speculative-config --ssl-ca-certs
+  --ssl-cert-reqs --ssl-certfile --ssl-ciphers --ssl-keyfile --stream-interval --structured-outputs-config
+  --tensor-parallel-size --tokenizer --tokenizer-mode --tokenizer-revision --tokens-only --tool-call-parser
+  --tool-parser-plugin --tool-server --trust-remote-code --trust-request-chat-template --ubatch-size --uds
+  --use-fp64-gumbel --use-replayssm --use-tqdm-on-load --video-pruning-method --video-pruning-rate --watermark
+  --weight-transfer-config --worker-cls --worker-extension-cls
+"0.35.0": >-
+  --additional-config --aggregate-engine-logging --all2all-backend --allow-credentials --allow-deprecated-quantization
+  --allowed-headers --allowed-local-media-path --allowed-media-domains --allowed-methods --allowed-origins
+  --anthropic-disabled-thinking-effort --api-key --async-scheduling --async-scheduling-depth --attention-backend
+  --attention-config --aux-output-config --block-size --cache-aware-admission-threshold --cache-aware-admission-window
+  --chat-template --chat-template-content-format --checkpoint-prepare-on-startup --code-revision --cohere-format
+  --cohere-is-reasoning-model --collect-detailed-traces --compilation-config --config-format --convert
+  --cp-kv-cache-interleave-size --cpu-distributed-timeout-seconds --cpu-offload-gb --cpu-offload-params
+  --cudagraph-capture-sizes --cudagraph-metrics --custom-histogram-buckets --data-parallel-address
+  --data-parallel-backend --data-parallel-coordinator-startup-timeout-seconds --data-parallel-external-lb
+  --data-parallel-hybrid-lb --data-parallel-multi-port-external-lb --data-parallel-rank --data-parallel-rpc-port
+  --data-parallel-size --data-parallel-size-local --data-parallel-start-rank --data-parallel-supervisor-port
+  --dbo-decode-token-threshold --dbo-prefill-token-threshold --dbo-schedule --dcp-comm-backend
+  --dcp-kv-cache-interleave-size --dcp-q-replicate --decode-context-parallel-size --default-chat-template-kwargs
+  --default-mm-loras --device-ids --device-memory-utilization --diffusion-config --disable-access-log-for-endpoints
+  --disable-chunked-mm-input --disable-custom-all-reduce --disable-fastapi-docs --disable-hybrid-kv-cache-manager
+  --disable-log-stats --disable-nccl-for-dp-synchronization --disable-sliding-window --disable-uvicorn-access-log
+  --distributed-executor-backend --distributed-timeout-seconds --download-dir --dp-supervisor-probe-failure-threshold
+  --dp-supervisor-probe-interval-s --dp-supervisor-probe-timeout-s --dp-sync-interval --dtype --ec-events-config
+  --ec-manager-config --ec-transfer-config --elastic-ep-max-dp-size --enable-auto-tool-choice
+  --enable-batch-sharded-sampling --enable-chunked-prefill --enable-cumem-allocator --enable-dbo --enable-elastic-ep
+  --enable-ep-weight-filter --enable-eplb --enable-expert-parallel --enable-extensible-kv-cache
+  --enable-fault-tolerance --enable-flash-late-interaction --enable-flashinfer-autotune --enable-force-include-usage
+  --enable-hc-sp --enable-layerwise-nvtx-tracing --enable-log-deltas --enable-log-outputs --enable-log-requests
+  --enable-logging-iteration-details --enable-lora --enable-lora-embedding-modules
+  --enable-mamba-cache-stochastic-rounding --enable-mamba-shared-prefix-checkpoint --enable-mfu-metrics
+  --enable-mixed-moe-lora-format --enable-mm-embeds --enable-moe-shared-loras --enable-nccl-comm-suspend
+  --enable-offline-docs --enable-per-request-metrics --enable-prefix-caching --enable-prompt-embeds
+  --enable-prompt-tokens-details --enable-request-id-headers --enable-return-routed-experts --enable-scale-out
+  --enable-server-load-tracking --enable-shm-tensor-arena --enable-sleep-mode --enable-ssl-refresh
+  --enable-tokenizer-info-endpoint --enable-tower-connector-lora --enable-trace-replay --encoder-cache-size
+  --enforce-eager --engram-config --eplb-config --exclude-tools-when-tool-choice-none --expert-placement-strategy
+  --fail-on-environ-validation --fault-tolerance-config --fingerprint-mode --fingerprint-value --fully-sharded-loras
+  --gdn-prefill-backend --generation-config --gpu-memory-utilization --grpc-port --h11-max-header-count
+  --h11-max-incomplete-event-size --help --hf-config-path --hf-overrides --hf-token --host --ignore-patterns
+  --interleave-mm-strings --io-processor-plugin --ir-op-priority --jit-monitor-mode --jit-monitor-verbose
+  --kda-decode-backend --kda-prefill-backend --kernel-config --kv-cache-dtype --kv-cache-dtype-skip-layers
+  --kv-cache-memory-bytes --kv-cache-metrics --kv-cache-metrics-sample --kv-events-config --kv-offloading-backend
+  --kv-offloading-size --kv-sharing-fast-prefill --kv-transfer-config --language-model-only --limit-mm-per-prompt
+  --linear-backend --load-format --log-error-stack --log-level --logging-config --logits-processors --logprobs-mode
+  --long-prefill-token-threshold --long-prefill-token-threshold-adaptive --lora-dtype --lora-modules
+  --lora-split-k-reduction --lora-target-modules --mamba-backend --mamba-block-size --mamba-cache-dtype
+  --mamba-cache-philox-rounds --mamba-prefill-backend --mamba-ssm-cache-dtype --mamba-ssu-algorithm --masked-token-ids
+  --master-addr --master-port --max-async-kv-loads-per-step --max-cpu-loras --max-cudagraph-capture-size
+  --max-expert-lora-rank --max-log-len --max-logprobs --max-lora-cls-labels --max-lora-rank --max-loras
+  --max-model-len --max-num-active-seqs --max-num-batched-tokens --max-num-inflight-kv-loads --max-num-queued-reqs
+  --max-num-queued-tokens --max-num-scheduled-tokens --max-num-seqs --max-parallel-loading-workers
+  --max-tokenize-tokens --media-io-kwargs --middleware --mm-device-do-normalize --mm-encoder-attn-backend
+  --mm-encoder-attn-dtype --mm-encoder-fp8-scale-path --mm-encoder-fp8-scale-save-margin
+  --mm-encoder-fp8-scale-save-path --mm-encoder-only --mm-encoder-tp-mode --mm-hasher-algorithm --mm-ipc-gpu-memory-gb
+  --mm-processor-cache-gb --mm-processor-cache-type --mm-processor-device --mm-processor-kwargs
+  --mm-shm-cache-buffer-name --mm-shm-cache-max-object-size-mb --mm-tensor-ipc --mm-tensor-refs-config --model
+  --model-class-overrides --model-impl --model-loader-extra-config --moe-backend --monokernel --nnodes --node-rank
+  --num-gpu-blocks-override --numa-bind --numa-bind-cpus --numa-bind-nodes --offload-backend --offload-group-size
+  --offload-num-in-group --offload-params --offload-prefetch-step --optimization-level --otlp-traces-endpoint
+  --override-generation-config --per-request-spec-decode-metrics --performance-mode --pipeline-parallel-size
+  --pooler-config --port --pp-microbatch-min-tokens --prefill-context-parallel-size --prefill-schedule-interval
+  --prefix-cache-retention-interval --prefix-caching-hash-algo --prefix-match-unit --profiler-config
+  --pt-load-map-location --quantization --quantization-config --ray-workers-use-nsight --reasoning-config
+  --reasoning-effort-map --reasoning-parser --reasoning-parser-plugin --renderer-num-workers --replayssm-buffer-len
+  --response-role --return-sampling-mask --return-tokens-as-token-ids --revision --root-path --runner
+  --safetensors-load-strategy --safetensors-prefetch-block-size --safetensors-prefetch-num-threads --scheduler-cls
+  --scheduler-reserve-full-isl --scheduling-policy --seed --served-model-name --show-hidden-metrics-for-version
+  --shuffle-safetensors-files --shutdown-timeout --skip-mm-profiling --skip-tokenizer-init --sleep-mode-backend
+  --sleep-mode-offload-cudagraph --sleep-preserve-parameter-names --sparse-indexer-topk-backend --spec-method
+  --spec-model --spec-tokens --specialize-active-lora --speculative-config --sse-keep-alive-interval --ssl-ca-certs
+  --ssl-cert-reqs --ssl-certfile --ssl-ciphers --ssl-keyfile --stream-interval --structured-outputs-config
+  --swa-bounded-replay --tensor-parallel-size --tokenizer --tokenizer-mode --tokenizer-revision --tokens-only
+  --tool-call-parser --tool-parser-plugin --tool-server --tool-strict-level --trust-remote-code
+  --trust-request-chat-template --trust-request-mm-kwargs --ubatch-size --uds --use-fp64-gumbel --use-replayssm
+  --use-tqdm-on-load --video-pruning-method --video-pruning-rate --watchdog-config --watermark --watermark-config
+  --weight-transfer-config --worker-cls --worker-extension-cls

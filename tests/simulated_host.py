@@ -1,0 +1,98 @@
+"""The daemon's own code, with real files, SQLite and Quadlet, on the stand-ins of `standins/host.py`."""
+
+import re
+import socket
+import threading
+
+from hostagent import locations
+from hostagent.agent.api import Api
+from hostagent.agent.lock import HostLock
+from hostagent.agent.operations import Operations, Request
+from hostagent.agent.parts import Parts
+from hostagent.agent.progress import Progress
+from hostagent.agent.units import Units
+from hostagent.store import Store
+from tests import samples
+from tests.machine import programs
+from tests.machine.tiny import write_tiny
+from tests.machine.vm import free_port
+from tests.standins import host as standins
+
+
+class SimulatedHost:
+    """Lives in the XDG folders, which the `folder` fixture points at a temporary place."""
+
+    def __init__(self):
+        self.locations = locations.of_user()
+        self.folder = self.locations.config
+        self.systemd = standins.Systemd(self.locations)
+        self.podman = standins.Podman(self.folder)
+        self.podman.registry[samples.LLAMA["image"]] = "1" * 64
+        self.model = write_tiny(self.folder / "tiny.gguf")
+        self.port = free_port()
+        samples.write(self.folder, host={"port": self.port, "default": "b"})
+        self.parts = self.api = None
+        self.restart_daemon()
+
+    def write(self, **profiles):
+        base = {**samples.LLAMA, "model": str(self.model), "gpus": []}
+        samples.write(self.folder, **{name: {**base, **settings} for name, settings in profiles.items()})
+
+    def restart_daemon(self):
+        self.close()
+        store = Store(self.locations.state / "state.db")
+        self.parts = Parts(
+            locations=self.locations,
+            store=store,
+            systemd=self.systemd,
+            podman=self.podman,
+            journal=standins.Journal(self.systemd),
+            servers=standins.Servers(self.systemd),
+            units=Units(self.locations, store, self.systemd, programs.quadlet()),
+            cdi_folders=[self.locations.runtime],
+        )
+        self.operations = Operations(self.parts, HostLock())
+        self.operations.recover()
+        self.tidy()
+
+    def tidy(self):
+        self.parts.units.sync()
+        self.parts.units.reload()
+
+    def listen(self):
+        listener = socket.create_server(str(self.locations.control_socket), family=socket.AF_UNIX)
+        self.api = Api(listener, self.parts, self.operations, on_change=lambda: None)
+        threading.Thread(target=self.api.serve_forever, args=(0.01,), daemon=True).start()
+
+    def close(self):
+        if self.api:
+            self.api.shutdown()
+            self.api.server_close()
+        if self.parts:
+            self.parts.store.close()
+
+    def ask(self, operation, profile=None, progress=None, **request):
+        result = getattr(self.operations, operation)(
+            Request(profile, **request), "tester", progress or Progress()
+        )
+        self.tidy()
+        return result
+
+    def serving(self):
+        """Each running profile, with the revision that it was started from."""
+        return dict(
+            re.search(r"Model (\S+) \(revision (\w+)", text).groups()
+            for text in self.systemd.running.values()
+        )
+
+    def unit_file(self, profile):
+        return self.locations.quadlets / f"model@{profile}.container"
+
+    def assert_settled(self):
+        """The database, the unit files, the boot choice and systemd agree."""
+        committed = {it.profile: it.id for it in self.parts.store.committed().values()}
+        assert self.serving() == committed
+        assert self.parts.store.in_flight() == []
+        assert list(self.locations.trial_quadlets.glob("*")) == []
+        self.systemd.reboot()
+        assert self.serving() == committed
