@@ -48,7 +48,6 @@ class Api(socketserver.ThreadingMixIn, socketserver.UnixStreamServer):
         socketserver.BaseServer.__init__(self, listener.getsockname(), _Handler)
         self.socket = listener
         self.parts, self.operations, self.on_change = parts, operations, on_change
-        self.under_way: dict[str, Progress] = {}
         self.vacancies = threading.BoundedSemaphore(MAX_CONNECTIONS)
 
 
@@ -128,7 +127,7 @@ class _Handler(BaseHTTPRequestHandler):
         # The operation never waits for the client, which may be suspended or gone.
         events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         api, key = self.server, secrets.token_hex(8)
-        api.under_way[key] = progress = Progress(events.put)
+        api.operations.under_way[key] = progress = Progress(events.put)
 
         def operate() -> None:
             try:
@@ -137,7 +136,7 @@ class _Handler(BaseHTTPRequestHandler):
                 result = _failed(error)
             progress.emit("result", result=result)
             events.put(None)
-            del api.under_way[key]
+            del api.operations.under_way[key]
             api.on_change()
 
         progress.emit("accepted", operation=key)
@@ -145,7 +144,7 @@ class _Handler(BaseHTTPRequestHandler):
         return iter(events.get, None)
 
     def _cancel(self, key: str) -> Answer:
-        if progress := self.server.under_way.get(key):
+        if progress := self.server.operations.under_way.get(key):
             progress.cancel()
         return {"cancelled": progress is not None}
 

@@ -47,6 +47,8 @@ class Request:
 class Operations:
     def __init__(self, parts: Parts, lock: HostLock) -> None:
         self._parts, self._lock = parts, lock
+        self.under_way: dict[str, Progress] = {}
+        """By the key that cancels each."""
 
     def switch(self, request: Request, actor: str, progress: Progress) -> Result:
         name = request.profile or self._parts.configuration().default(request.group or MAIN_GROUP)
@@ -113,7 +115,9 @@ class Operations:
     def recover(self) -> None:
         """The caller holds the lock."""
         for record in self._parts.store.in_flight():
-            Transaction(self._parts, record, Progress()).recover()
+            self.under_way[key := f"recovery{record.id}"] = progress = Progress()
+            Transaction(self._parts, record, progress).recover()
+            del self.under_way[key]
 
     def _transact(
         self,

@@ -52,10 +52,7 @@ class Transaction:
     def recover(self) -> Switch:
         """Takes over a switch whose daemon died."""
         try:
-            is_under_way = self._target is None or (
-                self._is_installed(self._target) and self._is_up(self._target)
-            )
-            if not is_under_way or self._record.step not in ("start", "verify", "commit"):
+            if self._record.step not in ("start", "verify", "commit") or not self._is_still_starting():
                 message = f"The daemon or the host went down during the step {self._record.step}."
                 raise Failure.of("interrupted", message, "Run the command again.")
             self._start_and_verify()
@@ -245,6 +242,13 @@ class Transaction:
     def _is_up(self, revision: Revision) -> bool:
         state = self._state(revision)
         return state.is_wanted and not state.awaits_restart
+
+    def _is_still_starting(self) -> bool:
+        """Whether the start that the dead daemon asked for is under way or done, and has never failed."""
+        if (target := self._target) is None:
+            return True
+        has_died = self._parts.systemd.details(unit_name(target.profile)).restarts > 0
+        return self._is_installed(target) and self._is_up(target) and not has_died
 
     def _is_left_running(self) -> bool:
         with contextlib.suppress(Failure):

@@ -69,11 +69,13 @@ class Follower:
         self._steps.step(
             {"text": "The daemon went away; waiting for the next one to settle this", "expected_s": None}
         )
+        self._operation = f"recovery{self._switch}"
         deadline = time.monotonic() + RECONNECT_S
         while time.monotonic() < deadline:
             with contextlib.suppress(NoDaemon):
                 if (result := self._client.get(f"/v1/history/{self._switch}"))["outcome"]:
                     return result
+                self._send_cancellation()
                 deadline = time.monotonic() + RECONNECT_S
             time.sleep(POLL_S)
         message = "The daemon hasn't come back, so the outcome isn't known."

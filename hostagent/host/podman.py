@@ -64,9 +64,9 @@ class Podman:
     def pull(self, reference: str, report: Callable[[int, int], None]) -> Image:
         layers: dict[str, tuple[int, int]] = {}
         with self._explained(f"pull {reference}", "image-missing"), self._connect(PULL_SILENCE_S) as client:
-            for event in cast(
-                Iterator[dict[str, Any]], client.images.pull(reference, stream=True, decode=True)
-            ):
+            # Any tls_verify but None would overrule registries.conf.
+            events = client.images.pull(reference, stream=True, decode=True, tls_verify=None)
+            for event in cast(Iterator[dict[str, Any]], events):
                 if error := event.get("error"):
                     raise APIError(error)
                 if (progress := event.get("progressDetail") or {}).get("total", 0) > 0:
