@@ -1,12 +1,18 @@
-"""What the configuration alone can tell, with no daemon, systemd or Podman."""
+"""What files alone can tell, with no daemon, systemd or Podman."""
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from hostagent import quadlet, revision
 from hostagent.findings import Finding, Invalid
+from hostagent.host import saved_log
 from hostagent.locations import Locations
-from hostagent.runtimes import RUNTIMES, load_configuration
+from hostagent.memory.cards import Reading
+from hostagent.planning import report
+from hostagent.planning.planner import Planner
+from hostagent.planning.shapes import Shapes
+from hostagent.runtimes import RUNTIMES, diagnosis, load_configuration
 
 
 def check(folder: Path) -> tuple[list[str], list[Finding]]:
@@ -15,7 +21,7 @@ def check(folder: Path) -> tuple[list[str], list[Finding]]:
     findings = list(configuration.findings)
     for name, profile in configuration.profiles.items() if configuration.host else ():
         try:
-            revision.build(name, profile, configuration.valid_host())
+            revision.build(name, profile, configuration.valid_host(), _read_gpus)
         except Invalid as error:
             file = next(str(path) for path in configuration.folder.iterdir() if path.stem == name)
             findings += (replace(finding, profile=name, file=file, line=1) for finding in error.findings)
@@ -24,9 +30,29 @@ def check(folder: Path) -> tuple[list[str], list[Finding]]:
 
 def render(locations: Locations, name: str) -> str:
     configuration = load_configuration(locations.config)
-    unpinned = revision.build(name, configuration.profile(name), configuration.valid_host())
+    unpinned = revision.build(name, configuration.profile(name), configuration.valid_host(), _read_gpus)
     neighbours = {
         other: quadlet.Neighbour(profile.group, RUNTIMES[profile.runtime].gpus(profile))
         for other, profile in configuration.profiles.items()
     }
     return quadlet.render(unpinned, neighbours, locations.state)
+
+
+def plan(folder: Path, only: str | None, is_declared: bool) -> dict[str, Any]:
+    configuration = load_configuration(folder)
+    host, reading = configuration.valid_host(), Reading() if is_declared else _read_gpus()
+
+    def revision_of(name: str) -> revision.Revision:
+        return revision.build(name, configuration.profile(name), host, lambda: reading)
+
+    return report.plan(Planner(host, reading, Shapes()), configuration, revision_of, only)
+
+
+def diagnose(source: Path | BinaryIO) -> dict[str, Any]:
+    return diagnosis.diagnose(saved_log.lines(source)).report()
+
+
+def _read_gpus() -> Reading:
+    from hostagent.host.nvml import Nvml
+
+    return Nvml().read()

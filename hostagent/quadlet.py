@@ -64,7 +64,7 @@ def _unit(revision: Revision, neighbours: Mapping[str, Neighbour]) -> Section:
         name
         for name in others
         if name < revision.profile
-        and (neighbours[name].group == revision.group or _may_share_gpu(revision.gpus, neighbours[name].gpus))
+        and (neighbours[name].group == revision.group or may_share_gpu(revision.gpus, neighbours[name].gpus))
     ]
     state = f"revision {revision.id}" if revision.is_pinned else "not pulled yet"
     entries: Section = [("Description", f"Model {revision.profile} ({state})")]
@@ -78,7 +78,7 @@ def _unit(revision: Revision, neighbours: Mapping[str, Neighbour]) -> Section:
     return [*entries, ("StartLimitIntervalSec", 0)]
 
 
-def _may_share_gpu(ours: tuple[str, ...], theirs: tuple[str, ...]) -> bool:
+def may_share_gpu(ours: tuple[str, ...], theirs: tuple[str, ...]) -> bool:
     """An index and a UUID may be the same card."""
     return any(a == b or a.isdigit() != b.isdigit() for a in ours for b in theirs)
 

@@ -5,13 +5,15 @@ import hashlib
 import ipaddress
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from hostagent import codec
 from hostagent.config.host import Host
 from hostagent.config.profile import ModelReference, Mount, Profile
 from hostagent.config.values import Share
+from hostagent.memory import cards
+from hostagent.memory.cards import Reading
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.base import CACHE_FOLDER, Release, Surroundings
 
@@ -121,6 +123,7 @@ def build(
     name: str,
     profile: Profile,
     host: Host,
+    read_gpus: Callable[[], Reading] = Reading,
     image: Image | None = None,
     models: Sequence[Model] | None = None,
 ) -> Revision:
@@ -132,9 +135,11 @@ def build(
         models = [Model(reference) for reference in runtime.models(profile)]
     address, port = host.address_of(profile.group)
     gpus = runtime.gpus(profile)
+    is_sized = profile.gpu_memory and profile.gpu_memory.size_bytes
+    gpu_total_bytes = cards.smallest_bytes(cards.of_host(host, read_gpus()), gpus) if is_sized else None
     locations = [_location(model, folder) for model, folder in zip(models, MODEL_FOLDERS, strict=False)]
     launch = runtime.launch(
-        profile, Surroundings(image.release, locations, gpus, host.smallest_gpu_bytes(gpus), address, port)
+        profile, Surroundings(image.release, locations, gpus, gpu_total_bytes, address, port)
     )
     has_own_cache = any(volume.target.rstrip("/") == CACHE_FOLDER for volume in profile.volumes)
     cache = (
@@ -166,6 +171,26 @@ def build(
         selinux_label=not gpus if profile.selinux_label is None else profile.selinux_label,
         shm_bytes=profile.shm_bytes or launch.shm_bytes,
         unlimited_processes=launch.unlimited_processes,
+    )
+
+
+def rebuild(
+    earlier: Revision | None, name: str, profile: Profile, host: Host, read_gpus: Callable[[], Reading]
+) -> Revision:
+    """The profile as its file is now, with those pins of an earlier revision that still apply."""
+    if earlier is None or earlier.runtime != profile.runtime:
+        return build(name, profile, host, read_gpus)
+    pins = {model.reference: model for model in earlier.models}
+    models = [
+        pins.get(reference, Model(reference)) for reference in RUNTIMES[profile.runtime].models(profile)
+    ]
+    return build(
+        name,
+        profile,
+        host,
+        read_gpus,
+        earlier.image if earlier.image.reference == profile.image else None,
+        models,
     )
 
 

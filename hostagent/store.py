@@ -1,20 +1,23 @@
-"""The daemon's memory, in SQLite: revisions, what is committed, and every switch."""
+"""The daemon's memory, in SQLite: revisions, what is committed, measurements and history."""
 
 import contextlib
 import sqlite3
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from hostagent import codec
 from hostagent.config.profile import ModelReference
 from hostagent.findings import Failure, Finding
+from hostagent.memory.needs import Measurement
+from hostagent.records import Episode, Start, Switch
 from hostagent.revision import Model, Revision
 from hostagent.runtimes.base import Release
 
 KEPT_SWITCHES = 5000
+KEPT_EPISODES = 5000
 
 # Entry N takes the database from version N to N + 1. A released entry is never edited.
 MIGRATIONS = (
@@ -30,35 +33,12 @@ MIGRATIONS = (
         body TEXT NOT NULL
     );
     CREATE INDEX switches_by_outcome ON switches (outcome);
+    CREATE TABLE episodes (id INTEGER PRIMARY KEY AUTOINCREMENT, open_key TEXT UNIQUE, body TEXT NOT NULL);
     CREATE TABLE notes (kind TEXT, key TEXT, body TEXT NOT NULL, PRIMARY KEY (kind, key));
     """,
 )
 
-Outcome = Literal["done", "unchanged", "refused", "cancelled", "rolled-back", "failed"]
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Switch:
-    """One run of the transaction. Stored as JSON: a new field needs a default."""
-
-    kind: Literal["switch", "rollback", "stop"]
-    group: str
-    profile: str | None
-    actor: str
-    started_at: float
-    id: int = 0
-    revision: str | None = None
-    previous_profile: str | None = None
-    previous_revision: str | None = None
-    step: str = "resolve"
-    outcome: Outcome | None = None
-    """None while it is in flight."""
-    duration_s: float | None = None
-    start_s: float | None = None
-    """From the start job to the first token."""
-    forced: bool = False
-    findings: tuple[Finding, ...] = ()
 
 
 class Store:
@@ -154,6 +134,53 @@ class Store:
 
     def set_release(self, runtime: str, image_id: str, release: Release) -> None:
         self._set_note("release", f"{runtime} {image_id}", release)
+
+    def start(self, profile: str) -> Start | None:
+        return self._note(Start, "start", profile)
+
+    def set_start(self, profile: str, start: Start) -> None:
+        self._set_note("start", profile, start)
+
+    def measurement(self, key: str) -> Measurement | None:
+        return self._note(Measurement, "measurement", key)
+
+    def set_measurement(self, key: str, measurement: Measurement) -> None:
+        self._set_note("measurement", key, measurement)
+
+    def open_episode(self, key: str, finding: Finding, now: float, lasts_until: float) -> Episode:
+        """Or renews the one that is open."""
+        earlier = next(iter(self._episodes("open_key = ?", key)), None)
+        episode = Episode(key, finding, earlier.opened_at if earlier else now, lasts_until)
+        with self._writing() as database:
+            upsert = (
+                "INSERT INTO episodes (open_key, body) VALUES (?, "
+                "?) ON CONFLICT (open_key) DO UPDATE SET body = excluded.body"
+            )
+            database.execute(upsert, (key, codec.dump(episode)))
+            old = "open_key IS NULL AND id <= (SELECT max(id) FROM episodes) - ?"
+            database.execute(f"DELETE FROM episodes WHERE {old}", (KEPT_EPISODES,))
+        return episode
+
+    def clear_episode(self, key: str, now: float) -> None:
+        for episode in self._episodes("open_key = ?", key):
+            with self._writing() as database:
+                row = (codec.dump(replace(episode, cleared_at=now)), key)
+                database.execute("UPDATE episodes SET open_key = NULL, body = ? WHERE open_key = ?", row)
+
+    def open_episodes(self) -> list[Episode]:
+        return self._episodes("open_key IS NOT NULL")
+
+    def episodes(self, limit: int, profile: str | None = None) -> list[Episode]:
+        """The newest first."""
+        return self._episodes(
+            "?1 IS NULL OR json_extract(body, '$.finding.profile') = ?1", profile, limit=limit
+        )
+
+    def _episodes(self, condition: str, *parameters: object, limit: int = -1) -> list[Episode]:
+        rows = self._query(
+            f"SELECT body FROM episodes WHERE {condition} ORDER BY id DESC LIMIT ?", *parameters, limit
+        )
+        return [codec.load(Episode, body) for (body,) in rows]
 
     def _revisions_by(self, query: str) -> dict[str, Revision]:
         return {

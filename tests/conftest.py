@@ -1,3 +1,4 @@
+import ctypes
 import json
 
 import pytest
@@ -6,6 +7,7 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 from hostagent.cli import main
+from tests.standins import nvml
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
@@ -50,3 +52,20 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     yield server
     server.close()
+
+
+@pytest.fixture(autouse=True)
+def gpus(request, tmp_path_factory, monkeypatch):
+    """Sets what the stand-in for NVML reports. Until then there is no driver, whatever this machine has."""
+    if request.node.get_closest_marker("gpu"):
+        return None
+    # Once loaded, it is what pynvml finds by name.
+    ctypes.CDLL(nvml.library())
+    state = tmp_path_factory.mktemp("nvml") / "state"
+    monkeypatch.setenv("STANDIN_NVML", str(state))
+
+    def set_state(*lines):
+        state.with_suffix(".new").write_text("\n".join(lines))
+        state.with_suffix(".new").replace(state)
+
+    return set_state

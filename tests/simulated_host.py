@@ -11,6 +11,7 @@ from hostagent.agent.operations import Operations, Request
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Progress
 from hostagent.agent.units import Units
+from hostagent.host.nvml import Nvml
 from hostagent.store import Store
 from tests import samples
 from tests.machine import programs
@@ -41,6 +42,7 @@ class SimulatedHost:
     def restart_daemon(self):
         self.close()
         store = Store(self.locations.state / "state.db")
+        nvml = Nvml(timeout_s=0.3, watches_errors=True)
         self.parts = Parts(
             locations=self.locations,
             store=store,
@@ -48,7 +50,8 @@ class SimulatedHost:
             podman=self.podman,
             journal=standins.Journal(self.systemd),
             servers=standins.Servers(self.systemd),
-            units=Units(self.locations, store, self.systemd, programs.quadlet()),
+            units=Units(self.locations, store, self.systemd, programs.quadlet(), nvml.read),
+            nvml=nvml,
             cdi_folders=[self.locations.runtime],
         )
         self.operations = Operations(self.parts, HostLock())

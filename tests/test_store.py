@@ -5,7 +5,8 @@ import pytest
 
 from hostagent import store as storage
 from hostagent.findings import Failure
-from hostagent.store import Store, Switch
+from hostagent.records import Switch
+from hostagent.store import Store
 from tests.samples import VLLM, revision_of
 
 

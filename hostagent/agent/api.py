@@ -21,7 +21,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from pydantic import ValidationError
 
 from hostagent import codec
-from hostagent.agent import operations, status
+from hostagent.agent import memory_check, operations, status
 from hostagent.agent.operations import Operations, Request
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Event, Progress, as_failure
@@ -64,6 +64,8 @@ class _Handler(BaseHTTPRequestHandler):
                 "/v1/history": self._history,
                 r"/v1/history/(\d{1,15})": self._switch,
                 "/v1/logs": self._logs,
+                "/v1/plan": self._plan,
+                "/v1/diagnosis": lambda: status.diagnosis(self.server.parts, self._profile_to_read()),
             }
         )
 
@@ -165,8 +167,14 @@ class _Handler(BaseHTTPRequestHandler):
         return {"unit": parts.units.render(Resolver(parts, configuration, name).local(), configuration)}
 
     def _history(self) -> Answer:
-        switches = self.server.parts.store.history(self._count("limit", 20), self._query.get("profile"))
-        return {"switches": [operations.report(self.server.parts, switch) for switch in switches]}
+        parts, limit, profile = self.server.parts, self._count("limit", 20), self._query.get("profile")
+        return {
+            "switches": [operations.report(parts, switch) for switch in parts.store.history(limit, profile)],
+            "findings": [
+                {**asdict(it.finding), "opened_at": it.opened_at, "cleared_at": it.cleared_at}
+                for it in parts.store.episodes(limit, profile)
+            ],
+        }
 
     def _switch(self, number: str) -> Answer:
         if switch := self.server.parts.store.switch(int(number)):
@@ -174,9 +182,15 @@ class _Handler(BaseHTTPRequestHandler):
         raise Invalid.of("unknown-switch", f"There is no switch {number}.", "See `hostagent history`.")
 
     def _logs(self) -> Answer:
-        unit = unit_name(status.profile_to_read(self.server.parts, self._query.get("profile"), MAIN_GROUP))
+        unit = unit_name(self._profile_to_read())
         entries = self.server.parts.journal.entries(unit, self._count("lines", 100), "follow" in self._query)
         return ({"event": "line", **asdict(entry)} if entry else None for entry in entries)
+
+    def _plan(self) -> Answer:
+        return memory_check.plan(self.server.parts, self._query.get("profile"), "declared" in self._query)
+
+    def _profile_to_read(self) -> str:
+        return status.profile_to_read(self.server.parts, self._query.get("profile"), MAIN_GROUP)
 
     def _count(self, name: str, default: int) -> int:
         text = self._query.get(name, str(default))

@@ -12,9 +12,11 @@ from hostagent.agent.operations import Operations
 from hostagent.agent.parts import Parts
 from hostagent.agent.units import Units
 from hostagent.agent.upkeep import Upkeep
+from hostagent.agent.watch.watcher import Watcher
 from hostagent.findings import Invalid
 from hostagent.host import cdi, service, unit_files
 from hostagent.host.journal import Journal
+from hostagent.host.nvml import Nvml
 from hostagent.host.podman import Podman
 from hostagent.host.server import Servers
 from hostagent.host.systemd import Systemd
@@ -37,6 +39,7 @@ def run(locations: Locations) -> None:
 
     store = Store(locations.state / "state.db")
     systemd = Systemd(locations.is_system, on_job_done)
+    nvml = Nvml(watches_errors=True)
     parts = Parts(
         locations=locations,
         store=store,
@@ -44,12 +47,14 @@ def run(locations: Locations) -> None:
         podman=Podman(locations),
         journal=Journal(locations.is_system),
         servers=Servers(),
-        units=Units(locations, store, systemd, unit_files.find_generator()),
+        units=Units(locations, store, systemd, unit_files.find_generator(), nvml.read),
+        nvml=nvml,
         cdi_folders=cdi.FOLDERS,
     )
     lock = HostLock()
     operations = Operations(parts, lock)
     Upkeep(parts, lock, operations, upkeep_wanted).start()
+    Watcher(parts).start()
     api = Api(own_unit.listener, parts, operations, upkeep_wanted.set)
     threading.Thread(target=api.serve_forever, args=(None,), daemon=True).start()
 

@@ -4,7 +4,7 @@ import difflib
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any
 
 from hostagent.agent import preflight
 from hostagent.agent.lock import HostLock
@@ -16,8 +16,8 @@ from hostagent.config.host import MAIN_GROUP
 from hostagent.config.values import quoted
 from hostagent.exits import Exit
 from hostagent.findings import Failure, Finding, Invalid, Refused, suggest
+from hostagent.records import Outcome, Switch
 from hostagent.revision import Revision
-from hostagent.store import Outcome, Switch
 
 Result = dict[str, Any]
 
@@ -42,6 +42,7 @@ class Request:
     group: str | None = None
     wait: bool = False
     dry_run: bool = False
+    force: bool = False
 
 
 class Operations:
@@ -53,7 +54,7 @@ class Operations:
     def switch(self, request: Request, actor: str, progress: Progress) -> Result:
         name = request.profile or self._parts.configuration().default(request.group or MAIN_GROUP)
         if request.dry_run:
-            return self._dry_run(name)
+            return self._dry_run(name, request.force)
         self._parts.configuration().profile(name)
         with self._lock.held(f"a switch to {name} by {actor}", progress, request.wait):
             # Read again: the file may have changed during the wait.
@@ -69,10 +70,12 @@ class Operations:
                 known = resolver.local()
                 if not known.is_pinned:
                     # Better refused before a long download than after it.
-                    preflight.check(self._parts, known, self._parts.units.running().get(group))
+                    preflight.check(self._parts, known, self._parts.units.running().get(group), request.force)
                 return resolver.fetch(known, progress)
 
-            return self._transact("switch", group, name, actor, progress, resolve)
+            return self._transact(
+                Switch("switch", group, name, actor, time.time(), forced=request.force), progress, resolve
+            )
 
     def rollback(self, request: Request, actor: str, progress: Progress) -> Result:
         group = self._group(request)
@@ -86,11 +89,17 @@ class Operations:
                 require_intact(self._parts, target)
                 return target
 
-            return self._transact("rollback", group, target.profile, actor, progress, resolve)
+            return self._transact(
+                Switch("rollback", group, target.profile, actor, time.time(), forced=request.force),
+                progress,
+                resolve,
+            )
 
     def stop(self, request: Request, actor: str, progress: Progress) -> Result:
         with self._lock.held(f"a stop by {actor}", progress, request.wait):
-            return self._transact("stop", self._group(request), None, actor, progress, lambda: None)
+            return self._transact(
+                Switch("stop", self._group(request), None, actor, time.time()), progress, lambda: None
+            )
 
     def pull(self, request: Request, actor: str, progress: Progress) -> Result:
         configuration = self._parts.configuration()
@@ -121,25 +130,22 @@ class Operations:
 
     def _transact(
         self,
-        kind: Literal["switch", "rollback", "stop"],
-        group: str,
-        profile: str | None,
-        actor: str,
+        record: Switch,
         progress: Progress,
         resolve: Callable[[], Revision | None],
     ) -> Result:
         try:
-            record = self._parts.store.begin(Switch(kind, group, profile, actor, time.time()))
+            record = self._parts.store.begin(record)
         except Failure as error:
             raise Refused(*error.findings) from error
         progress.emit("begun", switch=record.id)
         return report(self._parts, Transaction(self._parts, record, progress).run(resolve))
 
-    def _dry_run(self, name: str) -> Result:
+    def _dry_run(self, name: str, force: bool) -> Result:
         configuration, units = self._parts.configuration(), self._parts.units
         target = Resolver(self._parts, configuration, name).local()
         outgoing = units.running().get(target.group)
-        findings = preflight.check(self._parts, target, outgoing)
+        findings = preflight.check(self._parts, target, outgoing, force)
         before, after = units.installed_text(name), units.render(target, configuration)
         missing = [str(model.reference) for model in target.models if not model.files]
         return {

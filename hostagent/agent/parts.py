@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hostagent.config.folder import Configuration
-from hostagent.runtimes import load_configuration
+from hostagent.config.folder import Configuration, load_host
+from hostagent.config.host import Host
+from hostagent.revision import Revision
+from hostagent.runtimes import RUNTIMES, load_configuration
 
 if TYPE_CHECKING:
     from hostagent.agent.units import Units
+    from hostagent.host.hub import Hub
     from hostagent.host.journal import Journal
+    from hostagent.host.nvml import Nvml
     from hostagent.host.podman import Podman
     from hostagent.host.server import Servers
     from hostagent.host.systemd import Systemd
@@ -28,8 +32,24 @@ class Parts:
     podman: Podman
     journal: Journal
     servers: Servers
+    nvml: Nvml
     units: Units
     cdi_folders: Sequence[Path]
 
     def configuration(self) -> Configuration:
         return load_configuration(self.locations.config)
+
+    def host(self) -> Host:
+        """The defaults while `host.yaml` is broken, for work that must go on regardless."""
+        return load_host(self.locations.config) or Host()
+
+    def hub(self, host: Host) -> Hub:
+        # Imported here because most switches never need it, and it is large.
+        from hostagent.host.hub import Hub
+
+        return Hub(token=host.hub_token_secret and self.podman.secret(host.hub_token_secret).strip())
+
+    def api_key(self, revision: Revision) -> str | None:
+        secret = dict(revision.secrets).get(RUNTIMES[revision.runtime].api_key_variable or "")
+        # llama-server takes a list of keys.
+        return secret and self.podman.secret(secret).split(",")[0].strip()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from hostagent.agent import memory_check
 from hostagent.agent.parts import Parts
 from hostagent.agent.resolve import lost_weights
 from hostagent.findings import Finding, Refused, has_error
@@ -19,8 +20,8 @@ from hostagent.sizes import MIB, format_bytes
 MIN_FREE_BYTES = 128 * MIB
 
 
-def check(parts: Parts, target: Revision, outgoing: Revision | None) -> list[Finding]:
-    """Refuses with every problem at once, or gives the warnings."""
+def check(parts: Parts, target: Revision, outgoing: Revision | None, force: bool) -> list[Finding]:
+    """Refuses with every problem at once, or gives the warnings. `force` overrides only the memory budget."""
     parts.units.require_own_file(target.profile)
     containers = parts.podman.containers()
     findings = [
@@ -32,6 +33,7 @@ def check(parts: Parts, target: Revision, outgoing: Revision | None) -> list[Fin
         *_secrets(parts, target),
         *cdi.problems(target.gpus, parts.cdi_folders),
         *_way_back(outgoing),
+        *(replace(it, severity="warning") if force else it for it in memory_check.problems(parts, target)),
     ]
     findings = [replace(finding, profile=finding.profile or target.profile) for finding in findings]
     if has_error(findings):

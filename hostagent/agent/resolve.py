@@ -1,9 +1,6 @@
 """Turns a profile into a revision, fetching its image and models where they are missing."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from hostagent import revision as revisions
 from hostagent.agent.parts import Parts
@@ -14,9 +11,6 @@ from hostagent.findings import Finding, Refused
 from hostagent.host import model_files
 from hostagent.revision import Image, Model, Revision
 from hostagent.runtimes import RUNTIMES
-
-if TYPE_CHECKING:
-    from hostagent.host.hub import Hub
 
 
 class Resolver:
@@ -55,7 +49,12 @@ class Resolver:
 
     def _build(self, image: Image | None, models: list[Model]) -> Revision:
         return revisions.build(
-            self._name, self._profile, self._host, image and self._with_release(image), models
+            self._name,
+            self._profile,
+            self._host,
+            self._parts.nvml.read,
+            image and self._with_release(image),
+            models,
         )
 
     def _with_release(self, image: Image) -> Image:
@@ -77,11 +76,10 @@ class Resolver:
         return pinned if pinned and not model_files.changed_file(pinned) else Model(reference)
 
     def _download(self, reference: ModelReference, progress: Progress) -> Model:
-        # Imported here because most switches never need it, and it is large.
         from hostagent.host.hub import Unreachable
 
         progress.step("download", f"Fetching {reference}")
-        hub, weight_format = self.hub(), self._runtime.weight_format
+        hub, weight_format = self._parts.hub(self._host), self._runtime.weight_format
         earlier = self._parts.store.model(reference, weight_format)
         try:
             listing = progress.run(
@@ -91,18 +89,12 @@ class Resolver:
             if earlier or not (model := hub.cached(reference, weight_format)):
                 raise
             progress.finding(
-                Finding("hub-unreachable", f"{error} Using the copy in the cache.", "", "warning")
+                Finding(error.findings[0].code, f"{error} Using the copy in the cache.", "", "warning")
             )
         else:
             model = progress.run(lambda: hub.download(listing, progress.transfer(listing.repository)))
         self._parts.store.set_model(model, weight_format)
         return model
-
-    def hub(self) -> Hub:
-        from hostagent.host.hub import Hub
-
-        secret = self._host.hub_token_secret
-        return Hub(token=secret and self._parts.podman.secret(secret).strip())
 
 
 def require_intact(parts: Parts, revision: Revision) -> None:

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from hostagent import revision as revisions
+from hostagent.agent import memory_check
 from hostagent.agent.operations import describe
 from hostagent.agent.parts import Parts
 from hostagent.config.folder import Configuration
@@ -12,9 +13,13 @@ from hostagent.config.host import MAIN_GROUP
 from hostagent.findings import Finding, Invalid
 from hostagent.host.unit_state import UnitState
 from hostagent.listing import list_profiles
+from hostagent.planning.planner import Planner
+from hostagent.planning.report import gpus_in_use
+from hostagent.planning.shapes import Shapes
 from hostagent.quadlet import unit_name
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
+from hostagent.runtimes.diagnosis import diagnose
 
 
 def status(parts: Parts) -> dict[str, Any]:
@@ -30,12 +35,19 @@ def status(parts: Parts) -> dict[str, Any]:
         )
         groups.append({**group, "committed": committed[name].profile if name in committed else None})
         if revision and all(switch.group != name for switch in in_flight):
-            findings += _findings(configuration, revision, committed.get(name), group["state"])
+            findings += _findings(parts, configuration, revision, committed.get(name), group["state"])
     if configuration.findings:
         message = f"The configuration has {len(configuration.findings)} error(s)."
         findings.append(Finding("configuration-broken", message, "See `hostagent check`.", "warning"))
+    said = {(finding.code, finding.profile) for finding in findings}
+    watched = (episode.finding for episode in parts.store.open_episodes())
+    findings += (finding for finding in watched if (finding.code, finding.profile) not in said)
+    planner = Planner(parts.host(), parts.nvml.read(), Shapes(None), parts.store.measurement)
+    budget = planner.budget([planner.demand(it, state) for it, state in memory_check.in_use(parts).items()])
     return {
         "groups": groups,
+        "gpus": gpus_in_use(budget),
+        "driver": planner.reading.driver,
         "switch": asdict(in_flight[0]) if in_flight else None,
         "findings": [asdict(finding) for finding in findings],
     }
@@ -82,7 +94,7 @@ def _state(state: UnitState) -> str:
 
 
 def _findings(
-    configuration: Configuration, shown: Revision, committed: Revision | None, state: str
+    parts: Parts, configuration: Configuration, shown: Revision, committed: Revision | None, state: str
 ) -> Iterator[Finding]:
     name = shown.profile
     logs = f"Read its log: hostagent logs {name}"
@@ -104,19 +116,15 @@ def _findings(
     if name not in configuration.names and configuration.host:
         message = f"{name} has no file any more; it keeps its unit until it is replaced."
         yield Finding("profile-deleted", message, "Switch to another profile.", "info", name)
-    elif _is_edited(configuration, shown):
+    elif _is_edited(parts, configuration, shown):
         message = f"{name} has changed since this revision was made."
         yield Finding("profile-edited", message, f"To apply it: hostagent switch {name}", "info", name)
 
 
-def _is_edited(configuration: Configuration, revision: Revision) -> bool:
+def _is_edited(parts: Parts, configuration: Configuration, revision: Revision) -> bool:
     try:
-        profile = configuration.profile(revision.profile)
-        pins = (revision.runtime, revision.image.reference, [model.reference for model in revision.models])
-        if pins != (profile.runtime, profile.image, RUNTIMES[profile.runtime].models(profile)):
-            return True
-        host = configuration.valid_host()
-        return revisions.build(revision.profile, profile, host, revision.image, revision.models) != revision
+        profile, host = configuration.profile(revision.profile), configuration.valid_host()
+        return revisions.rebuild(revision, revision.profile, profile, host, parts.nvml.read) != revision
     except Invalid:
         return False
 
@@ -134,3 +142,15 @@ def profile_to_read(parts: Parts, name: str | None, group: str) -> str:
         if last := switch.profile or switch.previous_profile:
             return last
     raise Invalid.of("unknown-profile", "Nothing has run yet.", "Name a profile.")
+
+
+def diagnosis(parts: Parts, name: str) -> dict[str, Any]:
+    """Of a profile's last run."""
+    unit = unit_name(name)
+    if (invocation := parts.systemd.details(unit).invocation or parts.journal.last_invocation(unit)) is None:
+        raise Invalid.of("no-log", f"The journal has no run of {name}.", f"Start it: hostagent switch {name}")
+    known = parts.units.installed(name) or parts.configuration().profiles.get(name)
+    head, tail = parts.journal.start_log(invocation), parts.journal.run_log(invocation)
+    return diagnose(
+        head if head == tail else [*head, *tail], RUNTIMES[known.runtime] if known else None
+    ).report()

@@ -13,18 +13,20 @@ from typing import Any
 import structlog
 
 from hostagent.agent import preflight
+from hostagent.agent.handover import Handover, is_off_its_gpus, starting_neighbours
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Cancelled, Progress, as_failure
 from hostagent.findings import Failure, Finding
 from hostagent.host.unit_state import UnitState
 from hostagent.quadlet import unit_name
+from hostagent.records import Outcome, Switch
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
-from hostagent.runtimes.causes import known_cause, root_cause
-from hostagent.store import Outcome, Switch
+from hostagent.runtimes.diagnosis import diagnose, on_cpu
 
 # Until one of these steps has been recorded, what ran before is untouched.
-DISRUPTIVE_STEPS = ("stop", "start", "verify", "commit", "undo")
+DISRUPTIVE_STEPS = ("stop", "release", "start", "verify", "commit", "undo")
+TURN_POLL_S = 0.5
 
 log = structlog.get_logger()
 
@@ -35,6 +37,7 @@ class Transaction:
         self._target = parts.store.find_revision(record.revision)
         self._previous = parts.store.find_revision(record.previous_revision)
         self._invocation: str | None = None
+        self._handover = Handover(parts)
 
     def run(self, resolve: Callable[[], Revision | None]) -> Switch:
         try:
@@ -42,6 +45,7 @@ class Transaction:
             if self._is_so_already():
                 return self._finish("unchanged")
             self._check()
+            self._await_turn()
             self._stage()
             self._stop()
             self._start_and_verify()
@@ -78,7 +82,14 @@ class Transaction:
     def _check(self) -> None:
         if self._target:
             self._step("check", "Checking the host")
-            self._report(*preflight.check(self._parts, self._target, self._previous))
+            self._report(*preflight.check(self._parts, self._target, self._previous, self._record.forced))
+
+    def _await_turn(self) -> None:
+        if self._target and (neighbours := starting_neighbours(self._parts, self._target)):
+            self._step("turn", f"Waiting for {', '.join(neighbours)} to finish starting on the same GPU")
+            while set(neighbours) & set(starting_neighbours(self._parts, self._target)):
+                self._progress.check()
+                time.sleep(TURN_POLL_S)
 
     def _stage(self) -> None:
         if self._target:
@@ -86,10 +97,20 @@ class Transaction:
             self._parts.units.stage(self._target)
 
     def _stop(self) -> None:
+        self._handover = Handover(self._parts, self._previous, self._target)
         # A revision that someone started by hand needs only to be verified and committed.
         if self._previous and not (self._previous == self._target and self._is_up(self._previous)):
             self._step("stop", f"Stopping {self._previous.profile}")
             self._parts.systemd.stop(unit_name(self._previous.profile)).result()
+            self._release()
+
+    def _release(self) -> None:
+        if self._previous and self._previous.gpus and self._target and self._target.gpus:
+            self._step("release", "Waiting for the GPU's memory to come back")
+            if held := self._handover.await_release(self._previous, self._target, self._progress.check):
+                if not self._record.forced:
+                    raise Failure(held)
+                self._report(replace(held, severity="warning"))
 
     def _start_and_verify(self) -> None:
         if (target := self._target) is None:
@@ -101,6 +122,9 @@ class Transaction:
         self._require_started(target, self._progress.wait_for(job))
         self._step("verify", "Asking for an answer")
         self._progress.run(lambda: self._verify(target))
+        if target.gpus and is_off_its_gpus(target, self._parts.nvml.read()):
+            finding = on_cpu(f"{target.profile} answers, but isn't using its GPU.")
+            self._report(replace(finding, severity="warning", profile=target.profile))
         self._note(start_s=round(time.monotonic() - began, 2) if is_fresh else None)
 
     def _commit(self) -> Switch:
@@ -158,6 +182,9 @@ class Transaction:
         )
         if self._target and self._target.profile == previous.profile:
             units.stage(previous)
+        # Memory that is late is waited for, but the old model is tried regardless.
+        if self._invocation and self._target and self._target.gpus:
+            self._handover.await_release(self._target, previous, lambda: None)
         job = systemd.start(unit_name(previous.profile))
         # The failed run's log is read while the old model loads, so that it costs no downtime.
         self._report(*self._explain(self._target))
@@ -178,20 +205,16 @@ class Transaction:
             )
 
     def _verify(self, revision: Revision) -> None:
-        secret = dict(revision.secrets).get(RUNTIMES[revision.runtime].api_key_variable or "")
-        # llama-server takes a list of keys.
-        api_key = secret and self._parts.podman.secret(secret).split(",")[0].strip()
-        self._parts.servers.verify(revision, api_key)
+        self._parts.servers.verify(revision, self._parts.api_key(revision))
 
     def _explain(self, revision: Revision | None) -> list[Finding]:
         """The root cause, from the log of the run that just failed and no other."""
         invocation, self._invocation = self._invocation, None
         if revision is None or invocation is None:
             return []
-        lines, causes = self._parts.journal.run_log(invocation), RUNTIMES[revision.runtime].causes
         has_died = self._record.findings[-1].code == "start-failed"
-        cause = root_cause(lines, causes) if has_died else known_cause(lines, causes)
-        return [replace(cause, profile=revision.profile)] if cause else []
+        diagnosis = diagnose(self._parts.journal.run_log(invocation), RUNTIMES[revision.runtime], has_died)
+        return [replace(finding, profile=revision.profile) for finding in diagnosis.findings]
 
     def _step(self, name: str, text: str, expected_s: float | None = None) -> None:
         self._progress.check()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from hostagent.host import unit_files
 from hostagent.host.unit_files import UnitFolder
 from hostagent.host.unit_state import UnitState
 from hostagent.locations import Locations
+from hostagent.memory.cards import Reading
 from hostagent.revision import Revision
 from hostagent.runtimes import load_configuration
 from hostagent.store import Store
@@ -26,8 +28,16 @@ class Units:
     """Lasting files hold only what may start at boot or by hand. A revision on trial goes in a folder that
     outranks them and that a reboot empties, so no power cut can leave an unproven revision in charge."""
 
-    def __init__(self, locations: Locations, store: Store, systemd: Systemd, generator: Path) -> None:
+    def __init__(
+        self,
+        locations: Locations,
+        store: Store,
+        systemd: Systemd,
+        generator: Path,
+        read_gpus: Callable[[], Reading],
+    ) -> None:
         self._locations, self._store, self._systemd, self._generator = locations, store, systemd, generator
+        self._read_gpus = read_gpus
         self._lasting = UnitFolder(locations.quadlets)
         self._trials = UnitFolder(locations.trial_quadlets)
         # An earlier daemon may have died between a write and its reload.
@@ -141,7 +151,9 @@ class Units:
         for name in configuration.profiles.keys() - wanted.keys():
             # `check` and `switch` report a profile that has no revision.
             with contextlib.suppress(Invalid):
-                wanted[name] = revisions.build(name, configuration.profiles[name], configuration.host)
+                wanted[name] = revisions.build(
+                    name, configuration.profiles[name], configuration.host, self._read_gpus
+                )
         return wanted
 
     def _boot_choices(self, configuration: Configuration) -> set[str]:

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from hostagent import __version__, locations
-from hostagent.cli import changes, profiles, reports
+from hostagent.cli import changes, memory, profiles, reports
 from hostagent.cli.session import Session, command
 from hostagent.findings import Failure
 
@@ -37,5 +37,5 @@ def daemon(session: Session) -> None:
     run(session.locations)
 
 
-for each in (*changes.COMMANDS, *reports.COMMANDS, *profiles.COMMANDS, daemon):
+for each in (*changes.COMMANDS, *reports.COMMANDS, *profiles.COMMANDS, *memory.COMMANDS, daemon):
     main.add_command(each)

@@ -12,11 +12,14 @@ from hostagent.cli.session import Session, command
 group_option = click.option("--group", metavar="GROUP", help="The group to act on.  [default: main]")
 wait_option = click.option("--wait", is_flag=True, help="If another switch is under way, go next.")
 
+force_option = click.option("--force", is_flag=True, help="Go on even if it doesn't seem to fit the GPUs.")
+
 
 @command()
 @click.argument("profile", required=False)
 @group_option
 @wait_option
+@force_option
 @click.option("--dry-run", is_flag=True, help="Check and show what would change; fetch and change nothing.")
 def switch(session: Session, **request: object) -> None:
     """Replace the running model, or put it back if PROFILE fails.
@@ -30,6 +33,7 @@ def switch(session: Session, **request: object) -> None:
 @command()
 @group_option
 @wait_option
+@force_option
 def rollback(session: Session, **request: object) -> None:
     """Go back to the revision that ran before this one."""
     _operate(session, "rollback", request, _show_outcome)

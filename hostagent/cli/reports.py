@@ -3,20 +3,27 @@
 import contextlib
 import json
 import time
+from dataclasses import asdict
 
 import click
 
-from hostagent.cli import text
-from hostagent.cli.client import Json
+from hostagent.cli import bars, text
+from hostagent.cli.client import Json, NoDaemon
 from hostagent.cli.session import Session, command
 from hostagent.exits import Exit
 
+WATCH_INTERVAL_S = 2
 COUNT = click.IntRange(0, 1_000_000)
 
 
 @command()
-def status(session: Session) -> None:
-    """Show what runs, and anything wrong with it."""
+@click.option("--watch", is_flag=True, help="Keep it up to date until Ctrl-C.")
+def status(session: Session, watch: bool) -> None:
+    """Show what runs, the GPUs' memory, and anything wrong."""
+    if watch:
+        with contextlib.suppress(KeyboardInterrupt):
+            _keep_showing(session)
+        return
     result = session.client.get("/v1/status")
     has_error = any(finding["severity"] == "error" for finding in result["findings"])
     session.finish(result, _show_status, Exit.FAILED if has_error else Exit.DONE)
@@ -26,7 +33,7 @@ def status(session: Session) -> None:
 @click.argument("profile", required=False)
 @click.option("-n", "--limit", type=COUNT, metavar="N", default=20, show_default=True, help="How many.")
 def history(session: Session, profile: str | None, limit: int) -> None:
-    """Show past switches, and why those that failed did."""
+    """Show past switches and findings."""
     session.finish(session.client.get("/v1/history", profile=profile, limit=limit), _show_history)
 
 
@@ -44,6 +51,23 @@ def logs(session: Session, profile: str | None, follow: bool, lines: int) -> Non
             )
 
 
+def _keep_showing(session: Session) -> None:
+    while True:
+        try:
+            result, show = session.client.get("/v1/status"), _show_status
+        except NoDaemon as error:
+            result, show = (
+                {"findings": [asdict(it) for it in error.findings], "exit_code": Exit.FAILED},
+                text.show_failure,
+            )
+        if session.as_json:
+            click.echo(json.dumps(result))
+        else:
+            click.clear()
+            show(result)
+        time.sleep(WATCH_INTERVAL_S)
+
+
 def _show_status(result: Json) -> None:
     text.show_table(
         ("GROUP", "PROFILE", "STATE", "FOR", "URL", "REVISION", "COMMITTED"),
@@ -58,6 +82,9 @@ def _show_status(result: Json) -> None:
     )
     if switch := result["switch"]:
         click.echo(f"Under way: {_action(switch)} by {switch['actor']}, at the step {switch['step']}.")
+    if result["gpus"]:
+        click.echo()
+        bars.show_gpus(result["gpus"], with_parts=False)
     text.show_findings(result["findings"])
 
 
@@ -78,6 +105,21 @@ def _show_history(result: Json) -> None:
             for switch in reversed(result["switches"])
         ),
     )
+    if result["findings"]:
+        click.echo()
+        text.show_table(
+            ("OPENED", "CLEARED", "FINDING", ""),
+            (
+                (
+                    *(
+                        text.clock(it["opened_at"]),
+                        text.clock(it["cleared_at"]) if it["cleared_at"] else "still open",
+                    ),
+                    *(it["code"], it["message"].partition("\n")[0]),
+                )
+                for it in reversed(result["findings"])
+            ),
+        )
 
 
 def _action(switch: Json) -> str:

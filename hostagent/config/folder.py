@@ -93,6 +93,14 @@ def load(folder: Path, review: Review) -> Configuration:
     return Configuration(folder, host, profiles, broken, (*host_findings, *findings))
 
 
+def load_host(folder: Path) -> Host | None:
+    """Without reading the profiles."""
+    try:
+        return _load_host(_files_by_name(folder.absolute()).get("host", []), ())[0]
+    except Invalid:
+        return None
+
+
 def _files_by_name(folder: Path) -> dict[str, list[Path]]:
     try:
         paths = sorted(folder.iterdir())

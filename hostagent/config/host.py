@@ -1,6 +1,5 @@
 """The settings of `host.yaml`."""
 
-from collections.abc import Sequence
 from typing import Annotated
 
 from pydantic import Field
@@ -31,6 +30,12 @@ class Reservation(Settings):
     memory: values.GpuShare
 
 
+class Watch(Settings):
+    interval_s: values.Seconds = Field(default=5, alias="interval")
+    headroom: values.GpuShare = values.Share(fraction=0.02)
+    release_timeout_s: values.Seconds = Field(default=60, alias="release_timeout")
+
+
 class Host(Settings):
     format: values.Format = values.FORMAT
     port: values.Port = 8000
@@ -39,6 +44,7 @@ class Host(Settings):
     groups: dict[values.Name, Group] = Field(default_factory=dict)
     gpus: tuple[DeclaredGpu, ...] = ()
     reserved: tuple[Reservation, ...] = ()
+    watch: Watch = Field(default_factory=Watch)
     hub_token_secret: values.Name | None = None
 
     @property
@@ -52,13 +58,6 @@ class Host(Settings):
 
     def default_of(self, group: str) -> str | None:
         return self.default if group == MAIN_GROUP else self.groups[group].default
-
-    def smallest_gpu_bytes(self, gpus: Sequence[str]) -> int | None:
-        sizes = {
-            str(index): size
-            for index, size in enumerate(it.memory_bytes for it in self.gpus for _ in range(it.count))
-        }
-        return min((sizes[gpu] for gpu in gpus if gpu in sizes), default=None)
 
     def starts_at_boot(self, group: str) -> bool:
         return group not in self.groups or self.groups[group].start == "boot"

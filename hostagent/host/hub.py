@@ -7,7 +7,7 @@ import io
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -16,7 +16,13 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import http_get, repo_folder_name
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import WeakFileLock, build_hf_headers, disable_progress_bars
+from huggingface_hub.utils import (
+    WeakFileLock,
+    build_hf_headers,
+    disable_progress_bars,
+    get_session,
+    hf_raise_for_status,
+)
 
 from hostagent import weights
 from hostagent.config.profile import ModelReference
@@ -55,6 +61,31 @@ class Listing:
     commit: str
     files: tuple[HubFile, ...]
     entry: str
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    name: str
+    size_bytes: int
+    url: str
+    token: str | bool | None = field(repr=False)
+    is_remote: bool = True
+
+    def read(self, offset: int, length: int) -> bytes:
+        headers = {**build_hf_headers(token=self.token), "Range": f"bytes={offset}-{offset + length - 1}"}
+        with (
+            _explained(self.name),
+            get_session().stream("GET", self.url, headers=headers, timeout=TIMEOUT_S) as response,
+        ):
+            hf_raise_for_status(response)
+            # A mirror may ignore the range and send the whole file, of which only the head is taken.
+            start = 0 if response.status_code == 206 else offset
+            content = bytearray()
+            for chunk in response.iter_bytes():
+                content += chunk
+                if len(content) >= start + length:
+                    break
+        return bytes(content[start : start + length])
 
 
 class Hub:
@@ -97,6 +128,18 @@ class Hub:
                 for it in listing.files
             ]
         return Model(listing.reference, tuple(files), listing.entry, listing.repository, listing.commit)
+
+    def headers(self, listing: Listing) -> dict[str, RemoteFile]:
+        """The files, for reading parts of them without a download."""
+        return {
+            file.name: RemoteFile(
+                f"{listing.repository}/{file.name}",
+                file.size_bytes,
+                self._url(listing, file),
+                self._api.token,
+            )
+            for file in listing.files
+        }
 
     def cached(self, reference: ModelReference, weight_format: str | None) -> Model | None:
         """What other tools left in the cache, for when the hub is out of reach."""
@@ -235,7 +278,9 @@ def _explained(repository: str) -> Iterator[None]:
         cause = f"it answered {status}" if status else str(error).partition("\n")[0] or type(error).__name__
         message = f"Can't get {repository} from the hub: {cause.rstrip('.')}."
         raise Unreachable.of(
-            "hub-unreachable", message, "Check the network and try again; downloads resume."
+            "hub-refused" if status else "hub-unreachable",
+            message,
+            "Check the network and try again; downloads resume.",
         ) from error
     except OSError as error:
         code = "disk-full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "download-failed"

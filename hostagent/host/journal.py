@@ -1,5 +1,6 @@
 """Servers' logs, through `journalctl`."""
 
+import itertools
 import json
 import os
 import select
@@ -11,7 +12,6 @@ from hostagent.runtimes.causes import clean
 
 # A start's facts are at the head of its log, and the cause of its death at the tail.
 MAX_LINES = 5000
-TIMEOUT_S = 60
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,34 @@ class Journal:
 
     def run_log(self, invocation: str) -> list[str]:
         """The end of one run's log, with systemd's own remarks. Nothing where it can't be read."""
-        command = [*self._command, "--output=cat", f"--lines={MAX_LINES}", *_matches(invocation)]
+        return self._head([f"--lines={MAX_LINES}", *_matches(invocation)])
+
+    def start_log(self, invocation: str) -> list[str]:
+        """The beginning of one run's log."""
+        return self._head(_matches(invocation))
+
+    def last_invocation(self, unit: str) -> str | None:
+        fields = "_SYSTEMD_INVOCATION_ID,INVOCATION_ID,USER_INVOCATION_ID"
+        for line in self._head(
+            [f"--unit={unit}", "--lines=20", "--reverse", "--output=json", f"--output-fields={fields}"]
+        ):
+            entry = json.loads(line)
+            # systemd's remarks name the unit's run in a field of their own.
+            if found := next(filter(None, map(entry.get, reversed(fields.split(",")))), None):
+                return str(found)
+        return None
+
+    def _head(self, arguments: list[str]) -> list[str]:
         try:
-            output = subprocess.run(command, capture_output=True, timeout=TIMEOUT_S).stdout
-        except (OSError, subprocess.TimeoutExpired):
+            with subprocess.Popen(
+                [*self._command, "--output=cat", *arguments], stdout=subprocess.PIPE
+            ) as process:
+                assert process.stdout
+                lines = list(itertools.islice(process.stdout, MAX_LINES))
+                process.kill()
+        except OSError:
             return []
-        return [clean(line) for line in output.decode(errors="replace").splitlines() if line]
+        return [line.decode(errors="replace") for line in lines if line.strip()]
 
     def entries(self, unit: str, lines: int, follow: bool) -> Iterator[Entry | None]:
         """Gives None after each quiet second, so that the caller can notice that its reader has left."""

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from hostagent import weights
@@ -48,6 +49,8 @@ def names_in(folder: Path) -> list[str]:
 
 def describe(name: str, path: Path, dated: bool) -> ModelFile:
     status = path.stat()
+    if not path.is_file():
+        raise Refused.of("model-missing", f"{path} isn't a regular file.", "Correct `model`.")
     try:
         mountable_name, real_path = parse_path(name), parse_path(str(path.resolve()))
     except BadValue as error:
@@ -65,3 +68,15 @@ def changed_file(model: Model) -> ModelFile | None:
         if status.st_size != file.size_bytes or file.modified_ns not in (None, status.st_mtime_ns):
             return file
     return None
+
+
+@dataclass(frozen=True)
+class LocalFile:
+    name: str
+    size_bytes: int
+    is_remote: bool = False
+
+    def read(self, offset: int, length: int) -> bytes:
+        with Path(self.name).open("rb") as file:
+            file.seek(offset)
+            return file.read(length)

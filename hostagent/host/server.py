@@ -2,16 +2,20 @@
 
 import http.client
 import json
+import re
 from typing import Any
 
 from hostagent.findings import Failure
 from hostagent.revision import Revision
+from hostagent.runtimes.base import ActivityMetrics
 from hostagent.runtimes.causes import clean
 from hostagent.sizes import MIB
 
 HEALTH_TIMEOUT_S = 3
 # A first request may still compile kernels.
 FIRST_TOKEN_TIMEOUT_S = 180
+# llama-server answers 500 if its only token is half a character, so this invites a digit.
+PROMPT = "1, 2, 3,"
 MAX_ANSWER_BYTES = 4 * MIB
 
 
@@ -23,6 +27,19 @@ class Servers:
             return False
         return True
 
+    def activity(
+        self, revision: Revision, metrics: ActivityMetrics, api_key: str | None
+    ) -> tuple[float, float]:
+        """How many requests are running, and a sum that grows while they progress."""
+        text = _request(revision, "/metrics", api_key, timeout_s=HEALTH_TIMEOUT_S).decode(errors="replace")
+
+        def total(name: str) -> float:
+            return sum(
+                map(float, re.findall(rf"^{name}(?:{{.*}})? (\d+(?:\.\d+)?(?:e\+\d+)?)$", text, re.MULTILINE))
+            )
+
+        return total(metrics.running), sum(map(total, metrics.counters))
+
     def verify(self, revision: Revision, api_key: str | None) -> None:
         """A health check runs no inference, so a model server must also produce something."""
         if revision.probe == "health":
@@ -31,10 +48,16 @@ class Servers:
         try:
             model = json.loads(_request(revision, "/v1/models", api_key))["data"][0]["id"]
             if revision.probe == "embedding":
-                answer = _request(revision, "/v1/embeddings", api_key, {"model": model, "input": "Hi"})
+                answer = _request(revision, "/v1/embeddings", api_key, {"model": model, "input": PROMPT})
                 produced = len(json.loads(answer)["data"][0]["embedding"])
             else:
-                body = {"model": model, "prompt": "Hi", "max_tokens": 1, "temperature": 0, "ignore_eos": True}
+                body = {
+                    "model": model,
+                    "prompt": PROMPT,
+                    "max_tokens": 1,
+                    "temperature": 0,
+                    "ignore_eos": True,
+                }
                 answer = _request(revision, "/v1/completions", api_key, body)
                 produced = int(json.loads(answer)["usage"]["completion_tokens"])
         except (ValueError, LookupError, TypeError) as error:

@@ -14,6 +14,10 @@ class UnitState:
         return self.active in ("active", "reloading")
 
     @property
+    def is_starting(self) -> bool:
+        return self.active == "activating" and self.sub.startswith("start")
+
+    @property
     def awaits_restart(self) -> bool:
         return self.sub.startswith("auto-restart") or self.sub.endswith("before-auto-restart")
 

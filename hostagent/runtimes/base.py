@@ -4,11 +4,15 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from hostagent.config.folder import Mistake
 from hostagent.config.profile import ModelReference, Profile
+from hostagent.config.values import Share
+from hostagent.memory.needs import Sizing, Unsized
+from hostagent.memory.shape import Shape
 from hostagent.runtimes.causes import Cause
+from hostagent.runtimes.facts import Facts
 from hostagent.runtimes.flags import Flags
 
 CACHE_FOLDER = "/cache"
@@ -65,6 +69,35 @@ class Launch:
     keeps_cache: bool = False
 
 
+@dataclass(frozen=True)
+class Workload:
+    """What decides a revision's memory."""
+
+    args: Sequence[str]
+    env: Mapping[str, str]
+    release: Release
+    shapes: Sequence[Shape]
+    """The model and then the draft. Empty unless all are known."""
+    declared: Share | None
+    gpu_names: Sequence[str]
+
+
+class LogMarks(NamedTuple):
+    """Patterns for the lines that give a log its structure."""
+
+    own: str
+    """Only this server writes it."""
+    begin: str
+    """Comes once, near the start of each run."""
+    ready: str
+
+
+class ActivityMetrics(NamedTuple):
+    running: str
+    counters: tuple[str, ...]
+    """They grow while the server works."""
+
+
 class Runtime(ABC):
     name: ClassVar[str]
     keys: ClassVar[frozenset[str]]
@@ -78,9 +111,17 @@ class Runtime(ABC):
     start_timeout_s: ClassVar[int] = 600
     api_key_variable: ClassVar[str | None] = None
     causes: ClassVar[Sequence[Cause]] = ()
+    log_marks: ClassVar[LogMarks | None] = None
+    activity_metrics: ClassVar[ActivityMetrics | None] = None
 
     @abstractmethod
     def launch(self, profile: Profile, surroundings: Surroundings) -> Launch: ...
+
+    def sizing(self, workload: Workload) -> Sizing:
+        return Unsized(declared=workload.declared)
+
+    def read_log(self, lines: Sequence[str]) -> Facts:
+        return Facts()
 
     def gpus(self, profile: Profile) -> tuple[str, ...]:
         return ("0",) if profile.gpus is None else profile.gpus

@@ -8,6 +8,6 @@ model: ibm-granite/granite-4.0-350m
 dtype: float16
 context: 2k
 tensor_parallel: 1
-gpu_memory: 0.4  # the owner's 1.5 GB; without it, vLLM takes nearly the whole card
+gpu_memory: 0.65  # the owner gives none; without it, vLLM takes nearly the whole card
 network: host  # rootless port forwarding gave trouble
 selinux_label: false

@@ -8,5 +8,6 @@ model: ibm-granite/granite-3b  # a family: its newest GGUF repository is found o
 quantization: Q4_K_M
 context: 16k
 slots: 1
+gpu_memory: 3.4 GiB  # the owner's reading, for the plan; llama-server takes what it needs
 network: host  # rootless port forwarding gave trouble
 selinux_label: false

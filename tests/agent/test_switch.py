@@ -10,7 +10,7 @@ from tests import samples
 from tests.machine.vm import free_port
 from tests.samples import codes
 
-STEPS = ["check", "stage", *(step for step in DISRUPTIVE_STEPS if step != "undo")]
+STEPS = ["check", "stage", *(step for step in DISRUPTIVE_STEPS if step not in ("undo", "release"))]
 
 
 class Killed(BaseException):

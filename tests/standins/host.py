@@ -71,10 +71,16 @@ class Journal:
     def run_log(self, invocation):
         return self.systemd.logs.get(invocation, [])
 
+    start_log = run_log
+
 
 class Servers:
     def __init__(self, systemd):
         self.systemd = systemd
+        self.work = (0, 0)
+
+    def activity(self, revision, metrics, api_key):
+        return self.work
 
     def is_healthy(self, revision):
         text = self.systemd.running.get(unit_name(revision.profile), "--mute")

@@ -38,7 +38,10 @@ def test_a_broken_profile_rolls_back_with_the_cause_from_its_own_run(host):
 
     host.machine.write("/srv/models/junk.gguf", "not a model, though long enough to be read")
     host.write_profile("broken", llama("broken", "junk"))
-    assert codes(host.hostagent("switch", "broken", exit_code=4))[-2:] == ["start-failed", "model-corrupt"]
+    assert codes(host.hostagent("switch", "broken", exit_code=3)) == ["model-corrupt"]
+    forced = host.hostagent("switch", "broken", "--force", exit_code=4)
+    assert codes(forced)[-2:] == ["start-failed", "model-corrupt"]
+    assert codes(host.hostagent("diagnose", "broken", exit_code=1)) == ["model-corrupt"]
     assert host.answering() == "a"
     assert host.active() == host.boot_choices() == ["a"]
     assert "invalid magic" in host.run("hostagent logs broken").stdout

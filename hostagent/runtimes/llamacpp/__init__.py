@@ -5,8 +5,18 @@ from collections.abc import Iterator, Sequence
 from hostagent.config.folder import Mistake
 from hostagent.config.profile import ModelReference, Profile
 from hostagent.findings import suggest
-from hostagent.runtimes.base import MODEL_KEYS, Launch, Release, Runtime, Surroundings
-from hostagent.runtimes.llamacpp import arguments, log, releases
+from hostagent.memory.needs import Sizing
+from hostagent.runtimes.base import (
+    MODEL_KEYS,
+    ActivityMetrics,
+    Launch,
+    Release,
+    Runtime,
+    Surroundings,
+    Workload,
+)
+from hostagent.runtimes.facts import Facts
+from hostagent.runtimes.llamacpp import arguments, log, memory, releases
 
 
 class LlamaCpp(Runtime):
@@ -18,6 +28,8 @@ class LlamaCpp(Runtime):
     start_timeout_s = 900
     api_key_variable = "LLAMA_API_KEY"
     causes = log.CAUSES
+    log_marks = log.MARKS
+    activity_metrics = ActivityMetrics("llamacpp:requests_processing", ("llamacpp:n_decode_total",))
 
     def launch(self, profile: Profile, surroundings: Surroundings) -> Launch:
         return arguments.launch(profile, surroundings)
@@ -25,6 +37,12 @@ class LlamaCpp(Runtime):
     def reference(self, model: str, quantization: str | None, hub_revision: str | None) -> ModelReference:
         name, _, suffix = model.partition(":")
         return ModelReference(name, (suffix or quantization or "").upper() or None, hub_revision)
+
+    def sizing(self, workload: Workload) -> Sizing:
+        return memory.sizing(workload)
+
+    def read_log(self, lines: Sequence[str]) -> Facts:
+        return log.read(lines)
 
     def release_of_tag(self, tag: str) -> Release:
         return releases.of_tag(tag)

@@ -1,6 +1,21 @@
 """What `llama-server`'s log says."""
 
+from collections import Counter
+from collections.abc import Sequence
+
+from hostagent.runtimes.base import LogMarks
 from hostagent.runtimes.causes import Cause
+from hostagent.runtimes.facts import Facts, last, matches
+from hostagent.sizes import MIB
+
+MARKS = LogMarks(
+    own=(
+        r"\b(llama_[a-z_]+|ggml_[a-z_]+|gguf_[a-z_]+|load_tensors|load_model|sched_reserve|system_info):"
+        r"|\bsrv +\w+:"
+    ),
+    begin=r"\bbuild(_info)?: b?\d+|log_info: verbosity",
+    ready=r"listening on http",
+)
 
 _LESS_MEMORY = "Lower context, set kv_cache_dtype to q8_0, use a smaller quantisation, or lower gpu_layers."
 
@@ -28,3 +43,45 @@ CAUSES = (
     ),
     Cause("model-unloadable", r"exiting due to model loading error", "Read the errors above this line."),
 )
+
+
+def read(lines: Sequence[str]) -> Facts:
+    build = last(r"\bbuild(?:_info)?:? b?(\d{3,6})\b", lines)
+    layers = [
+        found.groups() for found in matches(r"offloaded (\d{1,6})/(\d{1,6}) layers to GPU", _real_load(lines))
+    ]
+    slot_contexts = [int(found[1]) for found in matches(r"(?:n_ctx_slot|new slot, n_ctx) = (\d{1,9})", lines)]
+    return Facts(
+        version=build and f"b{build}",
+        attention_backend=_attention_backend(lines),
+        weights_bytes=_buffers("model", _real_load(lines)),
+        kv_bytes=_buffers("KV|RS", _real_load(lines)),
+        kv_tokens=slot_contexts[-1] if slot_contexts else None,
+        compute_bytes=_buffers("compute", _real_load(lines), is_repeated=True),
+        offloaded_layers=int(layers[0][0]) if layers else None,
+        total_layers=int(layers[0][1]) if layers else None,
+        found_no_gpu=bool(matches(r"failed to initialize CUDA|no usable GPU found", lines)),
+    )
+
+
+def _real_load(lines: Sequence[str]) -> Sequence[str]:
+    """`--fit` first loads the model on paper, and logs that too."""
+    ends = [index for index, line in enumerate(lines) if "fitting params to free memory took" in line]
+    return lines[ends[0] :] if ends else lines
+
+
+def _attention_backend(lines: Sequence[str]) -> str | None:
+    state = last(r"(?:flash_attn += |Flash Attention was auto, set to )(enabled|disabled|[01])\b", lines)
+    return state and ("flash_attn" if state in ("enabled", "1") else "standard")
+
+
+def _buffers(kinds: str, lines: Sequence[str], is_repeated: bool = False) -> int | None:
+    """The largest GPU's, or where there is no GPU, what is in RAM."""
+    by_device: Counter[str] = Counter()
+    for found in matches(rf"(\w+) +(?:{kinds}) buffer size = +(\d{{1,9}}\.\d+) MiB", lines):
+        size = round(float(found[2]) * MIB)
+        by_device[found[1]] = size if is_repeated else by_device[found[1]] + size
+    on_gpus = [size for device, size in by_device.items() if device[-1].isdigit()]
+    # A repacked copy of mapped weights would count twice.
+    in_ram = by_device["CPU_Mapped"] or sum(by_device.values())
+    return max(on_gpus) if on_gpus else in_ram or None

@@ -4,8 +4,18 @@ from collections.abc import Iterator, Sequence
 
 from hostagent.config.folder import Mistake
 from hostagent.config.profile import Profile
-from hostagent.runtimes.base import MODEL_KEYS, Launch, Release, Runtime, Surroundings
-from hostagent.runtimes.vllm import arguments, log, releases
+from hostagent.memory.needs import Sizing
+from hostagent.runtimes.base import (
+    MODEL_KEYS,
+    ActivityMetrics,
+    Launch,
+    Release,
+    Runtime,
+    Surroundings,
+    Workload,
+)
+from hostagent.runtimes.facts import Facts
+from hostagent.runtimes.vllm import arguments, log, memory, releases
 
 
 class Vllm(Runtime):
@@ -18,6 +28,10 @@ class Vllm(Runtime):
     start_timeout_s = 1800
     api_key_variable = "VLLM_API_KEY"
     causes = log.CAUSES
+    log_marks = log.MARKS
+    activity_metrics = ActivityMetrics(
+        "vllm:num_requests_running", ("vllm:prompt_tokens_total", "vllm:generation_tokens_total")
+    )
 
     def launch(self, profile: Profile, surroundings: Surroundings) -> Launch:
         return arguments.launch(profile, surroundings)
@@ -26,6 +40,12 @@ class Vllm(Runtime):
         if profile.gpus is None:
             return tuple(str(index) for index in range(arguments.ranks(profile)))
         return profile.gpus
+
+    def sizing(self, workload: Workload) -> Sizing:
+        return memory.sizing(workload)
+
+    def read_log(self, lines: Sequence[str]) -> Facts:
+        return log.read(lines)
 
     def release_of_tag(self, tag: str) -> Release:
         return releases.of_version(tag)

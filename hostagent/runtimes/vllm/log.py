@@ -1,6 +1,29 @@
 """What vLLM's log says."""
 
+import re
+from collections.abc import Sequence
+
+from hostagent.runtimes.base import LogMarks
 from hostagent.runtimes.causes import Cause
+from hostagent.runtimes.facts import Facts, last, matches
+from hostagent.sizes import GIB
+
+MARKS = LogMarks(
+    own=(
+        r"\b(vLLM|vllm|EngineCore|APIServer)|\d\d:\d\d:\d\d \[?\w+\.py:\d+\]|attention backend"
+        r"|Backends selected"
+    ),
+    begin=r"vLLM (API )?server version |█ +version \d",
+    ready=r"Application startup complete|Starting vLLM (API )?server",
+)
+
+_NUMBER = r"(\d{1,9}(?:\.\d{1,9})?)"
+_OLD_BACKEND_NAMES = {
+    "flash attention": "flash_attn",
+    "flashattention-2": "flash_attn",
+    "triton": "triton_attn",
+    "flexattention": "flex_attention",
+}
 
 CAUSES = (
     Cause(
@@ -90,3 +113,57 @@ CAUSES = (
         "The container sees no GPU: check gpus in the profile, and `nvidia-ctk cdi list`.",
     ),
 )
+
+
+def read(lines: Sequence[str]) -> Facts:
+    backends = _backends(lines)
+    graphs_bytes = _gibibytes(rf"Graph capturing finished in \d+ secs, took {_NUMBER} GiB", lines)
+    is_eager = last(r"(enforce_eager'?(?:=|: )True)", lines)
+    tokens = last(r"KV cache size: (\d[\d,]{0,15}) tokens", lines)
+    return Facts(
+        version=last(r"(?:LLM engine \(v|vLLM (?:API )?server version |█ +version )(\d[\w.+-]*)", lines),
+        attention_backend=backends[0] if backends else None,
+        draft_attention_backend=backends[1] if len(backends) > 1 else None,
+        cuda_graphs=True if graphs_bytes is not None else False if is_eager else None,
+        weights_bytes=_gibibytes(rf"(?:Model loading|Loading model weights) took {_NUMBER} Gi?B", lines),
+        # With an extensible cache, the figure before the warm-up is provisional.
+        kv_bytes=_gibibytes(rf"KV cache blocks \({_NUMBER} GiB\) fit within", lines)
+        or _gibibytes(rf"(?:Available KV cache memory:|reserved for KV Cache is) {_NUMBER} ?GiB", lines),
+        kv_tokens=int(tokens.replace(",", "")) if tokens else None,
+        graphs_bytes=graphs_bytes,
+    )
+
+
+def _gibibytes(pattern: str, lines: Sequence[str]) -> int | None:
+    """Each rank logs its own."""
+    return max((round(float(found[1]) * GIB) for found in matches(pattern, lines)), default=None)
+
+
+def _backends(lines: Sequence[str]) -> list[str]:
+    """The model's and then the draft's."""
+    if from_tables := _backends_in_tables(lines):
+        return from_tables
+    found = matches(
+        r"Using (?:([A-Z][A-Z0-9_]+) attention backend out of"
+        r"|(?:AttentionBackendEnum|_Backend)\.(\w+) backend\."
+        r"|(Flash ?Attention(?:-2)?|FlashInfer|Triton|XFormers|FlexAttention|FlashMLA|Triton MLA"
+        r"|FLASH_ATTN|FLASHINFER|TRITON_ATTN)"
+        r" backend(?:\.| on V1| with))",
+        lines,
+    )
+    names = (next(filter(None, it.groups())).lower() for it in found)
+    return list(dict.fromkeys(_OLD_BACKEND_NAMES.get(name, name.replace(" ", "_")) for name in names))
+
+
+def _backends_in_tables(lines: Sequence[str]) -> list[str]:
+    """From 0.35, each model gets a table. An image encoder adds rows that aren't the language model's."""
+    tables: dict[str, dict[str, int]] = {}
+    layers_by_backend: dict[str, int] = {}
+    for line in lines:
+        if title := re.search(r"Backends selected for (.*)", line):
+            layers_by_backend = tables[title[1]] = {}
+        elif (row := re.search(r"\battention +\| +(\d{1,6}) \| (\w+)[^|]*\| (.*)", line)) and not re.search(
+            r"vis(ion|ual)|audio|encoder", row[3]
+        ):
+            layers_by_backend[row[2].lower()] = layers_by_backend.get(row[2].lower(), 0) + int(row[1])
+    return [max(table, key=table.__getitem__) for table in tables.values() if table]

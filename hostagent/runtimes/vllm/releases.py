@@ -5,12 +5,15 @@ import re
 from hostagent.runtimes.base import Release
 
 FIRST_RELEASE_WITH = {
+    "chunked-prefill": (0, 8),
     "attention-backend-flag": (0, 13),
     "draft-model": (0, 15),
+    "triton-sampler": (0, 17),
     "shutdown-timeout": (0, 18),
     "default-fraction-0.92": (0, 20),
     "graphs-inside-budget": (0, 20),
     "extensible-kv-cache": (0, 34),
+    "large-blocks": (0, 34),
 }
 
 

@@ -1,0 +1,80 @@
+"""The memory budget, with what only the daemon knows: what runs, what is committed and what was measured."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from hostagent import revision as revisions
+from hostagent.agent.parts import Parts
+from hostagent.config.folder import Configuration
+from hostagent.findings import Finding, Invalid
+from hostagent.memory.cards import Reading
+from hostagent.memory.verdict import judge
+from hostagent.planning import report
+from hostagent.planning.planner import Planner
+from hostagent.planning.shapes import Shapes
+from hostagent.revision import Revision
+
+
+def plan(parts: Parts, only: str | None, is_declared: bool) -> dict[str, Any]:
+    configuration = parts.configuration()
+    host, reading = configuration.valid_host(), Reading() if is_declared else parts.nvml.read()
+    planner = Planner(host, reading, Shapes(lambda: parts.hub(host)), parts.store.measurement)
+    pulled = parts.store.units()
+    return report.plan(
+        planner,
+        configuration,
+        lambda name: _as_filed(configuration, name, pulled, reading),
+        only,
+        in_use(parts),
+    )
+
+
+def in_use(parts: Parts) -> dict[Revision, str]:
+    committed = dict.fromkeys(parts.store.committed().values(), "committed")
+    return committed | dict.fromkeys(parts.units.running().values(), "running")
+
+
+def problems(parts: Parts, target: Revision) -> Iterator[Finding]:
+    """The target stands for its group, so what the outgoing model will free counts as free."""
+    configuration = parts.configuration()
+    host, reading = parts.host(), parts.nvml.read() if target.gpus else Reading()
+    planner = Planner(host, reading, Shapes(lambda: parts.hub(host)), parts.store.measurement)
+    demand = planner.demand(target)
+    neighbours = [
+        planner.demand(it, state)
+        for it, state in in_use(parts).items()
+        if it.group != target.group and target.gpus
+    ]
+    verdict = judge(demand, planner.budget(neighbours))
+    for finding in verdict.findings:
+        # A plan can do without a model's data, but a server can't.
+        if finding.code == "model-truncated":
+            yield replace(finding, severity="error")
+        elif target.gpus or finding.severity == "error":
+            yield finding
+    if not target.gpus or verdict.fits is False:
+        return
+
+    # Profiles that are neither started nor committed earn only a warning, and no trip to the hub.
+    pulled, without_hub = parts.store.units(), Shapes(None)
+    for name, profile in configuration.profiles.items():
+        if profile.group != target.group:
+            with contextlib.suppress(Invalid):
+                neighbours.append(
+                    planner.demand(_as_filed(configuration, name, pulled, reading), "", without_hub)
+                )
+    for finding in judge(demand, planner.budget(neighbours)).findings:
+        if finding.severity == "error":
+            message = (
+                f"It fits now, but not beside the largest profile of every other group. {finding.message}"
+            )
+            yield replace(finding, message=message, severity="warning")
+
+
+def _as_filed(
+    configuration: Configuration, name: str, pulled: dict[str, Revision], reading: Reading
+) -> Revision:
+    profile, host = configuration.profile(name), configuration.valid_host()
+    return revisions.rebuild(pulled.get(name), name, profile, host, lambda: reading)

@@ -1,0 +1,1 @@
+"""The watch: it looks, records and reports. It never stops or kills anything."""

@@ -1,0 +1,82 @@
+"""Opens and clears findings without flapping, and remembers them across restarts."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import structlog
+
+from hostagent.findings import Finding
+from hostagent.store import Store
+
+LOOKS_TO_CLEAR = 6
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Sighting:
+    finding: Finding
+    subject: str
+    """The GPU or the profile. A code and a subject make one finding, whatever its figures."""
+    looks_to_open: int = 3
+    lingers_s: float = 0
+    """For an event, which is seen only once."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.finding.code} {self.subject}"
+
+
+@dataclass(frozen=True)
+class Unsure:
+    """This look couldn't tell, so what is open stays open."""
+
+    code: str
+    subject: str | None = None
+
+    def covers(self, key: str) -> bool:
+        return key == f"{self.code} {self.subject}" if self.subject else key.startswith(f"{self.code} ")
+
+
+class Tracker:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._open = {episode.key: episode for episode in store.open_episodes()}
+        self._seen: Counter[str] = Counter()
+        self._missed: Counter[str] = Counter()
+
+    def update(self, observations: Iterable[Sighting | Unsure], now: float) -> None:
+        observations = list(observations)
+        sightings = {it.key: it for it in observations if isinstance(it, Sighting)}
+        doubts = [it for it in observations if isinstance(it, Unsure)]
+        self._seen = Counter({key: self._seen[key] + 1 for key in sightings})
+        for key, sighting in sightings.items():
+            self._missed.pop(key, None)
+            # An event that comes again renews its finding.
+            if sighting.lingers_s or (key not in self._open and self._seen[key] >= sighting.looks_to_open):
+                self._raise(sighting, now)
+        for key in self._open.keys() - sightings.keys():
+            if now >= self._open[key].lasts_until and not any(doubt.covers(key) for doubt in doubts):
+                self._missed[key] += 1
+                if self._missed[key] >= LOOKS_TO_CLEAR:
+                    self._clear(key, now)
+
+    def _raise(self, sighting: Sighting, now: float) -> None:
+        finding, is_new = sighting.finding, sighting.key not in self._open
+        lasts_until = now + sighting.lingers_s if sighting.lingers_s else 0
+        self._open[sighting.key] = self._store.open_episode(sighting.key, finding, now, lasts_until)
+        if is_new:
+            details = {
+                "code": finding.code,
+                "profile": finding.profile,
+                "message": finding.message,
+                "fix": finding.fix,
+            }
+            getattr(log, finding.severity)("finding", **details)
+
+    def _clear(self, key: str, now: float) -> None:
+        self._store.clear_episode(key, now)
+        finding = self._open.pop(key).finding
+        del self._missed[key]
+        log.info("finding cleared", code=finding.code, profile=finding.profile)

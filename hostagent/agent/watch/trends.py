@@ -1,0 +1,58 @@
+"""What only shows over time: crashes, growth and stalls."""
+
+import itertools
+from collections import deque
+
+from hostagent.sizes import MIB
+
+CRASH_WINDOW_S = 15 * 60
+GROWTH_STEP_S = 5 * 60
+GROWTH_STEPS = 6
+LEAST_GROWTH_BYTES = 128 * MIB
+# Longer than any single batch, even a long prompt on a CPU.
+STALL_S = 10 * 60
+
+
+class Trends:
+    """For one profile. Times are monotonic."""
+
+    def __init__(self) -> None:
+        self._restarts: int | None = None
+        self._crashes: deque[float] = deque(maxlen=100)
+        self._floors: deque[tuple[int, int]] = deque(maxlen=GROWTH_STEPS + 1)
+        self._progress: tuple[float, float] | None = None
+        self._saw_start = False
+        self.is_stalled = False
+
+    def note_restarts(self, restarts: int, now: float) -> None:
+        if self._restarts is not None and restarts > self._restarts:
+            self._crashes.extend([now] * min(restarts - self._restarts, 100))
+        self._restarts = restarts
+
+    def recent_crashes(self, now: float) -> int:
+        return sum(now - when < CRASH_WINDOW_S for when in self._crashes)
+
+    def begin_run(self) -> None:
+        self._saw_start = True
+        self._floors.clear()
+        self._progress, self.is_stalled = None, False
+
+    def note_memory(self, used_bytes: int, now: float) -> None:
+        """Keeps the lowest reading of each step, so that a busy minute isn't taken for growth."""
+        step = int(now // GROWTH_STEP_S)
+        if self._floors and self._floors[-1][0] == step:
+            used_bytes = min(used_bytes, self._floors.pop()[1])
+        self._floors.append((step, used_bytes))
+
+    def growth_bytes(self) -> int | None:
+        """Zero unless it grew in every finished step. None where it may have grown unwatched."""
+        floors = [used_bytes for _, used_bytes in self._floors][:-1]
+        if len(floors) < GROWTH_STEPS:
+            return 0 if self._saw_start else None
+        is_steady = all(later > earlier for earlier, later in itertools.pairwise(floors))
+        return floors[-1] - floors[0] if is_steady and floors[-1] - floors[0] >= LEAST_GROWTH_BYTES else 0
+
+    def note_activity(self, running: float, work_done: float, now: float) -> None:
+        if not running or self._progress is None or self._progress[0] != work_done:
+            self._progress = (work_done, now) if running else None
+        self.is_stalled = self._progress is not None and now - self._progress[1] >= STALL_S

@@ -1,0 +1,151 @@
+"""Looks at the host every few seconds, and records what each start really took."""
+
+import threading
+import time
+from collections import defaultdict
+from dataclasses import replace
+
+import structlog
+
+from hostagent.agent import memory_check
+from hostagent.agent.parts import Parts
+from hostagent.agent.progress import as_failure
+from hostagent.agent.watch import rules
+from hostagent.agent.watch.tracker import Tracker
+from hostagent.agent.watch.trends import Trends
+from hostagent.findings import Failure
+from hostagent.host.unit_state import UnitState
+from hostagent.memory import cards
+from hostagent.memory.cards import Reading
+from hostagent.memory.needs import Measurement
+from hostagent.planning.planner import Planner, measurement_key
+from hostagent.planning.shapes import Shapes
+from hostagent.quadlet import unit_name
+from hostagent.records import Start
+from hostagent.revision import Revision
+from hostagent.runtimes import RUNTIMES
+from hostagent.runtimes.diagnosis import diagnose
+from hostagent.sizes import MIB
+
+# Servers log each request, so a healthy one is asked less often than NVML is.
+LOOKS_PER_PROBE = 6
+# A peak is stored again only when it has grown by this much.
+PEAK_STEP_BYTES = 16 * MIB
+
+log = structlog.get_logger()
+
+
+class Watcher:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._tracker = Tracker(parts.store)
+        self._trends: defaultdict[str, Trends] = defaultdict(Trends)
+        self._silent: set[str] = set()
+        self._looks = 0
+        self._last_error: str | None = None
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def look(self, now: float, monotonic: float) -> None:
+        parts, host = self._parts, self._parts.host()
+        states, in_use = parts.units.states(), memory_check.in_use(parts)
+        reading = parts.nvml.read()
+        planner = Planner(host, reading, Shapes(None), parts.store.measurement)
+        running = [revision for revision, state in in_use.items() if state == "running"]
+        servers = [
+            self._server(it, states.get(it.profile, UnitState()), planner, now, monotonic) for it in running
+        ]
+        for name in self._trends.keys() - {revision.profile for revision in running}:
+            del self._trends[name]
+        budget = planner.budget([planner.demand(revision, state) for revision, state in in_use.items()])
+        stopping = [name for name, state in states.items() if not state.is_idle]
+        scene = rules.Scene(reading, budget, host.watch.headroom, servers, stopping, parts.nvml.take_xids())
+        self._tracker.update(rules.observe(scene), now)
+        self._looks += 1
+
+    def _run(self) -> None:
+        while True:
+            try:
+                self.look(time.time(), time.monotonic())
+                self._last_error = None
+            except Exception as error:
+                # Said once, not at every look.
+                if repr(error) != self._last_error:
+                    log.error("the watch couldn't look", cause=str(as_failure(error)))
+                self._last_error = repr(error)
+            time.sleep(self._parts.host().watch.interval_s)
+
+    def _server(
+        self, revision: Revision, state: UnitState, planner: Planner, now: float, monotonic: float
+    ) -> rules.Server:
+        name, trends = revision.profile, self._trends[revision.profile]
+        unit = self._parts.systemd.details(unit_name(name))
+        trends.note_restarts(unit.restarts, monotonic)
+        start = None
+        if state.is_ready and unit.invocation:
+            start = self._start(revision, unit.invocation, planner.reading, now)
+            self._record_peaks(revision, start, planner.reading, monotonic)
+            if self._looks % LOOKS_PER_PROBE == 0 or name in self._silent:
+                self._probe(revision, monotonic)
+        return rules.Server(
+            revision,
+            replace(planner.demand(revision, "running"), measurement=None),
+            is_ready=state.is_ready,
+            is_answering=name not in self._silent,
+            is_stalled=trends.is_stalled,
+            recent_crashes=trends.recent_crashes(monotonic),
+            growth_bytes=trends.growth_bytes(),
+            start=start,
+        )
+
+    def _start(self, revision: Revision, invocation: str, reading: Reading, now: float) -> Start:
+        """Whoever started it: a switch, a boot, a restart or an admin."""
+        store, name = self._parts.store, revision.profile
+        earlier = store.start(name)
+        if earlier and earlier.invocation == invocation:
+            return earlier
+        facts = diagnose(self._parts.journal.start_log(invocation), RUNTIMES[revision.runtime]).facts
+        before = store.find_revision(earlier.revision) if earlier else None
+        # A cache that the profile itself made smaller is no surprise.
+        is_comparable = before and (before.args, before.models, before.gpus) == (
+            revision.args,
+            revision.models,
+            revision.gpus,
+        )
+        earlier_kv_tokens = earlier.facts.kv_tokens if earlier and is_comparable else None
+        start = Start(invocation, revision.id, now, reading.driver, facts, earlier_kv_tokens)
+        store.set_start(name, start)
+        self._trends[name].begin_run()
+        self._silent.discard(name)
+        return start
+
+    def _record_peaks(self, revision: Revision, start: Start, reading: Reading, monotonic: float) -> None:
+        own = [cards.find(reading.cards, gpu) for gpu in revision.gpus]
+        used = [(card.used_by(revision.profile) or None) if card else None for card in own]
+        # A server that fell back to the CPU says nothing about what it needs on a GPU.
+        if not any(used):
+            return
+        self._trends[revision.profile].note_memory(sum(size or 0 for size in used), monotonic)
+        key, facts = measurement_key(revision, reading), start.facts
+        known = self._parts.store.measurement(key) or Measurement((None,) * len(used))
+        peaks = tuple(
+            size if size and size > (peak or 0) + (PEAK_STEP_BYTES if peak else 0) else peak
+            for size, peak in zip(used, known.peak_bytes, strict=True)
+        )
+        if (measurement := Measurement(peaks, facts.weights_bytes, facts.kv_bytes, facts.kv_tokens)) != known:
+            self._parts.store.set_measurement(key, measurement)
+
+    def _probe(self, revision: Revision, monotonic: float) -> None:
+        if not self._parts.servers.is_healthy(revision):
+            self._silent.add(revision.profile)
+            return
+        self._silent.discard(revision.profile)
+        if metrics := RUNTIMES[revision.runtime].activity_metrics:
+            try:
+                running, work_done = self._parts.servers.activity(
+                    revision, metrics, self._parts.api_key(revision)
+                )
+            except Failure:
+                return
+            self._trends[revision.profile].note_activity(running, work_done, monotonic)

@@ -1,0 +1,96 @@
+"""Commands about GPU memory, and about what a server's log says."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from hostagent.cli import bars, text
+from hostagent.cli.client import Json
+from hostagent.cli.session import Session, command
+from hostagent.findings import Invalid
+from hostagent.sizes import format_bytes
+
+
+@command()
+@click.argument("profile", required=False)
+@click.option("--declared", is_flag=True, help="Plan for the gpus of host.yaml, not this machine's.")
+def plan(session: Session, profile: str | None, declared: bool) -> None:
+    """Show whether the profiles fit the GPUs, before anything starts.
+
+    Exits with 3 if something doesn't fit, and with 5 if that can't be told.
+    """
+    result = session.ask_if_possible("/v1/plan", profile=profile, declared=declared or None)
+    if result is None:
+        from hostagent import offline
+
+        result = offline.plan(session.locations.config, profile, declared)
+    session.finish(result, _show_plan, result["exit_code"])
+
+
+@command()
+@click.argument("source", metavar="[LOGFILE | PROFILE | -]", required=False)
+def diagnose(session: Session, source: str | None) -> None:
+    """Read a server's log: its version, backend and memory, and why it died.
+
+    Takes a saved log, - for standard input, or a profile's last run; by default, the running one's.
+    Exits with 1 if it finds an error, and with 5 if it doesn't recognise the log.
+    """
+    if source and (source == "-" or Path(source).exists()):
+        from hostagent import offline
+
+        result = offline.diagnose(sys.stdin.buffer if source == "-" else Path(source))
+    elif source is None:
+        result = session.client.get("/v1/diagnosis")
+    elif "/" in source or (answer := session.ask_if_possible("/v1/diagnosis", profile=source)) is None:
+        fix = "Check the path. Reading a profile's last run needs the daemon."
+        raise Invalid.of("file-unreadable", f"There is no file {source}.", fix)
+    else:
+        result = answer
+    session.finish(result, _show_diagnosis, result["exit_code"])
+
+
+def _show_plan(result: Json) -> None:
+    bars.show_gpus(result["gpus"], with_parts=True)
+    text.show_table(
+        ("PROFILE", "FITS", "WEIGHTS", "KV/REQUEST", "NEEDS", "CLAIMS", "CONTEXT", "LONGEST", "SOURCE"),
+        (
+            (
+                *(row["name"], {True: "yes", False: "NO", None: "unknown"}[row["fits"]]),
+                *(bars.size(row["weights_bytes"]), bars.size(row["kv_bytes"]), bars.figure(row["needs"])),
+                bars.size(row["claimed_bytes"]) if row["gpus"] else "no GPU",
+                *(row["context"], row["max_context"], row["source"]),
+            )
+            for row in result["profiles"]
+        ),
+    )
+    text.show_findings(result["findings"])
+
+
+def _show_diagnosis(result: Json) -> None:
+    def shown(key: str) -> str:
+        if (value := result[key]) is None:
+            return "unknown"
+        if isinstance(value, bool):
+            return "yes" if value else "no"
+        return format_bytes(value) if key.endswith("_bytes") else text.printable(str(value))
+
+    always = {"runtime": "Runtime", "version": "Version", "attention_backend": "Attention backend"}
+    always |= {"weights_bytes": "Weights", "kv_bytes": "KV cache", "became_ready": "Became ready"}
+    where_known = {
+        "draft_attention_backend": "Draft's backend",
+        "kv_tokens": "KV tokens",
+        "cuda_graphs": "CUDA graphs",
+    }
+    where_known |= {
+        "graphs_bytes": "Graphs",
+        "compute_bytes": "Compute buffer",
+        "offloaded_layers": "Layers on GPUs",
+    }
+    for key, label in (always | where_known).items():
+        if key in always or result[key] is not None:
+            click.echo(f"{label + ':':19}{shown(key)}")
+    text.show_findings(result["findings"])
+
+
+COMMANDS = (plan, diagnose)

@@ -1,0 +1,33 @@
+"""A log that someone saved, however they saved it."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from hostagent.findings import Invalid
+from hostagent.sizes import GIB, KIB
+
+MAX_CHARACTERS = GIB
+MAX_LINE_CHARACTERS = 64 * KIB
+
+
+def lines(source: Path | BinaryIO) -> Iterator[str]:
+    try:
+        with source.open("rb") if isinstance(source, Path) else source as raw:
+            buffered = io.BufferedReader(cast(io.RawIOBase, raw))
+            start = buffered.peek(2)[:2]
+            content = gzip.GzipFile(fileobj=buffered) if start == b"\x1f\x8b" else buffered
+            # PowerShell saves UTF-16.
+            encoding = "utf-16" if start in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+            text, read = io.TextIOWrapper(content, encoding, errors="replace"), 0
+            while line := text.readline(MAX_LINE_CHARACTERS):
+                if (read := read + len(line)) > MAX_CHARACTERS:
+                    raise Invalid.of(
+                        "file-too-large", "The log is longer than 1 GiB.", "Give only its last run."
+                    )
+                yield line
+    except (OSError, EOFError, zlib.error) as error:
+        raise Invalid.of("file-unreadable", f"Can't read the log: {error}.", "Check the path.") from error

@@ -1,0 +1,115 @@
+"""The budget of each GPU: who claims what, in the worst case that can run together."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hostagent.config.host import Reservation
+from hostagent.memory.cards import Card
+from hostagent.memory.demand import Demand
+from hostagent.memory.needs import Figure
+
+# Fractions that add up to exactly 1 may be rounded to a few bytes more.
+ROUNDING_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Claim:
+    name: str
+    size: Figure | None
+    """None where it can't be told."""
+    note: str = ""
+    demand: Demand | None = None
+
+
+@dataclass(frozen=True)
+class Ledger:
+    card: Card
+    claims: tuple[Claim, ...]
+
+    @property
+    def claimed(self) -> Figure:
+        return sum((claim.size for claim in self.claims if claim.size), Figure())
+
+    @property
+    def margin_bytes(self) -> int | None:
+        return self.card.total_bytes and self.card.total_bytes - self.claimed.bytes
+
+    @property
+    def is_complete(self) -> bool:
+        return self.card.total_bytes is not None and all(claim.size for claim in self.claims)
+
+    @property
+    def is_overclaimed(self) -> bool:
+        """Even if every estimate is too high."""
+        return (
+            self.card.total_bytes is not None
+            and self.claimed.low_bytes > self.card.total_bytes + ROUNDING_BYTES
+        )
+
+    @property
+    def beyond_bytes(self) -> int:
+        """What servers take on top of their claims."""
+        places = ((claim.demand, claim.demand.place_on(self.card)) for claim in self.claims if claim.demand)
+        allowances = (demand.allowance(place) for demand, place in places if place is not None)
+        return sum(allowance.beyond_bytes for allowance in allowances if allowance)
+
+
+class Budget:
+    """Each group may run any one of its demands."""
+
+    def __init__(
+        self, cards: Sequence[Card], reserved: Sequence[Reservation], demands: Sequence[Demand]
+    ) -> None:
+        self.cards = cards
+        self._reserved = reserved
+        self._largest: dict[int, dict[str, Claim]] = defaultdict(dict)
+        for demand in demands:
+            for place, card in enumerate(demand.cards):
+                if card:
+                    claim = Claim(demand.profile, demand.claim(place), demand.state, demand)
+                    rival = self._largest[id(card)].setdefault(demand.group, claim)
+                    self._largest[id(card)][demand.group] = max(rival, claim, key=_weight)
+
+    def ledger(self, card: Card, chosen: Demand | None = None) -> Ledger:
+        """With `chosen` standing for its group."""
+        by_group = dict(self._largest[id(card)])
+        if chosen:
+            by_group.pop(chosen.group, None)
+            if chosen.place_on(card) is not None:
+                by_group[chosen.group] = Claim(chosen.profile, chosen.claim_on(card), chosen.state, chosen)
+        profiles = sorted(by_group.values(), key=_weight, reverse=True)
+        return Ledger(card, (*profiles, *self._others(card, profiles)))
+
+    def room(self, demand: Demand) -> list[int]:
+        """What the others leave on each of its cards."""
+        ledgers = (self.ledger(card, demand) for card in demand.cards if card)
+        return [
+            (ledger.card.total_bytes or 0)
+            - sum(it.size.bytes for it in ledger.claims if it.size and it.demand is not demand)
+            for ledger in ledgers
+        ]
+
+    def reserved_bytes(self, card: Card) -> int:
+        return sum(
+            it.memory.bytes_of(card.total_bytes or 0) for it in self._reserved if card.is_named(it.gpu)
+        )
+
+    def _others(self, card: Card, profiles: list[Claim]) -> list[Claim]:
+        claims = [
+            Claim(it.name, Figure.exact(it.memory.bytes_of(card.total_bytes or 0), "declared"), "reserved")
+            for it in self._reserved
+            if card.is_named(it.gpu)
+        ]
+        # Reserved processes are among the unmanaged ones, and a desktop fits in what a server leaves free.
+        demands = ((it.demand, it.demand.place_on(card)) for it in profiles if it.demand)
+        allowances = [demand.allowance(place) for demand, place in demands if place is not None]
+        absorbed = self.reserved_bytes(card) + sum(it.yielding_bytes for it in allowances if it)
+        if (excess := (card.used_by(None) or 0) - absorbed) > 0:
+            names = sorted({process.name for process in card.processes or () if process.profile is None})
+            claims.append(Claim(", ".join(names)[:60], Figure.exact(excess, "measured"), "unmanaged"))
+        return claims
+
+
+def _weight(claim: Claim) -> int:
+    return claim.size.bytes if claim.size else 0

@@ -1,0 +1,82 @@
+"""A host's GPUs, as declared or as NVML reads them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hostagent.config.host import Host
+from hostagent.findings import Finding
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    name: str
+    used_bytes: int | None
+    profile: str | None
+    """Whose unit it runs in."""
+
+
+@dataclass(frozen=True)
+class Card:
+    """None stands for what can't be read."""
+
+    index: int
+    name: str
+    total_bytes: int | None
+    """As CUDA sees it: without the driver's reserve."""
+    uuid: str | None = None
+    used_bytes: int | None = None
+    processes: tuple[Process, ...] | None = None
+    uncorrected_errors: int | None = None
+    is_slice: bool = False
+    """A MIG slice, which has its card's index and is named only by UUID."""
+
+    def is_named(self, gpu: str) -> bool:
+        return gpu == self.uuid or (gpu == str(self.index) and not self.is_slice)
+
+    def used_by(self, profile: str | None) -> int | None:
+        """None for a profile means every process that hostagent doesn't run."""
+        sizes = [process.used_bytes for process in self.processes or () if process.profile == profile]
+        return None if self.processes is None or None in sizes else sum(size or 0 for size in sizes)
+
+    @property
+    def unattributed_bytes(self) -> int | None:
+        """In use, but by no process: what an exited process hasn't given back yet."""
+        sizes = [process.used_bytes for process in self.processes or ()]
+        if self.used_bytes is None or self.processes is None or None in sizes:
+            return None
+        return max(self.used_bytes - sum(size or 0 for size in sizes), 0)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One look through NVML."""
+
+    cards: tuple[Card, ...] = ()
+    driver: str | None = None
+    problem: Finding | None = None
+    """Why there are no cards."""
+    lost: tuple[int, ...] = ()
+    """The indexes of cards that have fallen off the bus."""
+
+
+def find(cards: Sequence[Card], gpu: str) -> Card | None:
+    return next((card for card in cards if card.is_named(gpu)), None)
+
+
+def of_host(host: Host, reading: Reading) -> list[Card]:
+    """NVML wins where it answers."""
+    listed = (gpu for gpu in host.gpus for _ in range(gpu.count))
+    declared = [Card(index, gpu.name, gpu.memory_bytes) for index, gpu in enumerate(listed)]
+    if not reading.cards:
+        return declared
+    return [
+        declared[card.index] if card.total_bytes is None and card.index < len(declared) else card
+        for card in reading.cards
+    ]
+
+
+def smallest_bytes(cards: Sequence[Card], gpus: Sequence[str]) -> int | None:
+    return min(
+        (card.total_bytes for gpu in gpus if (card := find(cards, gpu)) and card.total_bytes), default=None
+    )

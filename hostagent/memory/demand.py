@@ -1,0 +1,129 @@
+"""What one profile asks of the cards that it runs on."""
+
+import bisect
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from hostagent.findings import Finding
+from hostagent.memory.cards import Card
+from hostagent.memory.needs import Allowance, Figure, Measurement, Need, Sizing, Source
+
+CONTEXT_STEP = 16
+LONGEST_CONTEXT = 2**24
+
+
+@dataclass(frozen=True)
+class Demand:
+    profile: str
+    group: str
+    gpus: tuple[str, ...]
+    cards: tuple[Card | None, ...]
+    """For each of `gpus`."""
+    sizing: Sizing
+    state: str = ""
+    """`running`, `committed`, or nothing."""
+    measurement: Measurement | None = None
+    findings: tuple[Finding, ...] = ()
+    """From reading its models."""
+
+    @functools.cached_property
+    def totals(self) -> list[int] | None:
+        """None unless the size of every one of its cards is known."""
+        totals = [card.total_bytes for card in self.cards if card and card.total_bytes]
+        return totals if len(totals) == len(self.gpus) else None
+
+    @functools.cached_property
+    def needs(self) -> Sequence[Need] | None:
+        needs = self.sizing.needs(self.totals or [0] * len(self.gpus))
+        if needs is None or self.measurement is None or not self.totals:
+            return needs
+        return [
+            self.sizing.with_measurement(need, total, self._peak_bytes(place), self.measurement)
+            for place, (need, total) in enumerate(zip(needs, self.totals, strict=True))
+        ]
+
+    @property
+    def source(self) -> Source:
+        if self.measurement:
+            return "measured"
+        return "estimated" if self.needs and self.needs[0].weights else "declared"
+
+    def allowance(self, place: int) -> Allowance | None:
+        return self.sizing.allowance(self.totals[place]) if self.totals else None
+
+    def claim(self, place: int) -> Figure | None:
+        """What it takes from the GPU at this place in its list."""
+        if not self.totals:
+            return None
+        if allowance := self.allowance(place):
+            return Figure.exact(allowance.claim_bytes, "declared")
+        figures = []
+        if peak_bytes := self._peak_bytes(place):
+            figures.append(Figure.exact(peak_bytes, "measured"))
+        elif self.needs and self.needs[place].weights:
+            figures.append(self.needs[place].total)
+        if self.sizing.declared:
+            figures.append(Figure.exact(self.sizing.declared.bytes_of(self.totals[place]), "declared"))
+        return max(figures, key=lambda figure: figure.bytes, default=None)
+
+    def place_on(self, card: Card) -> int | None:
+        return next((place for place, own in enumerate(self.cards) if own is card), None)
+
+    def claim_on(self, card: Card) -> Figure | None:
+        place = self.place_on(card)
+        return Figure() if place is None else self.claim(place)
+
+    def limits(self, room: Sequence[int]) -> list[int]:
+        """What its needs may fill on each GPU, given what its neighbours leave."""
+        allowances = (self.allowance(place) for place in range(len(self.gpus)))
+        return [
+            min(it.usable_bytes, free + it.yielding_bytes) if it else free
+            for it, free in zip(allowances, room, strict=True)
+        ]
+
+    def would_fit(self, room: Sequence[int], sizing: Sizing) -> bool:
+        """Whether other settings would. A measurement corrects their estimate by its own error."""
+        other = replace(self, sizing=sizing, measurement=None)
+        if (
+            not other.needs
+            or not other.totals
+            or any(it.severity == "error" for it in sizing.problems(other.totals))
+        ):
+            return False
+        return all(
+            need.total.bytes + error <= limit
+            for need, error, limit in zip(other.needs, self._estimate_errors, other.limits(room), strict=True)
+        )
+
+    def max_context(self, room: Sequence[int]) -> int | None:
+        """The longest context that fits, up to the model's own."""
+        longest = max(self.sizing.trained_context or LONGEST_CONTEXT, self.sizing.context or 0)
+        if self.measurement and (tokens := self.sizing.measured_max_context(self.measurement)):
+            return min(tokens, longest)
+        if not self.gpus:
+            return self.sizing.trained_context
+        if not self.needs or self.needs[0].weights is None:
+            return None
+
+        def is_too_long(context: int) -> bool:
+            return not self.would_fit(room, replace(self.sizing, context=context, trained_context=None))
+
+        if not is_too_long(longest):
+            return longest
+        return CONTEXT_STEP * bisect.bisect_left(
+            range(CONTEXT_STEP, longest, CONTEXT_STEP), True, key=is_too_long
+        )
+
+    @functools.cached_property
+    def _estimate_errors(self) -> list[int]:
+        if not self.measurement or not self.needs:
+            return [0] * len(self.gpus)
+        estimates = replace(self, measurement=None).needs or ()
+        return [
+            seen.total.bytes - guess.total.bytes for seen, guess in zip(self.needs, estimates, strict=True)
+        ]
+
+    def _peak_bytes(self, place: int) -> int | None:
+        peaks = self.measurement.peak_bytes if self.measurement else ()
+        return peaks[place] if place < len(peaks) else None

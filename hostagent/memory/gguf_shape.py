@@ -1,0 +1,133 @@
+"""A GGUF model's shape, as llama.cpp reads it."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from hostagent.memory import gguf
+from hostagent.memory.shape import (
+    Layer,
+    Readable,
+    Shape,
+    Weights,
+    damaged,
+    dimension,
+    layer_count,
+    not_understood,
+)
+
+Settings = Mapping[str, object]
+
+# llama.cpp keeps a full cache for these even where the file names a window.
+FULL_ATTENTION = {
+    *("llama", "mistral3", "qwen2", "qwen2moe", "qwen2vl", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"),
+    *("gemma", "phi2", "phi3", "phimoe", "granite", "granitemoe", "command-r", "starcoder2", "stablelm"),
+    *("internlm2", "olmo", "olmoe", "falcon", "gpt2", "gptneox", "glm4", "glm4moe", "chatglm", "smollm3"),
+    *("minimax-m2", "nemotron", "exaone", "seed_oss", "deepseek", "deepseek2", "ernie4_5", "ernie4_5-moe"),
+}
+# Every Nth layer sees the whole context, and the others a window.
+WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "gpt-oss": 2, "cohere2": 4, "olmo2": 4}
+# A layer without KV heads is a state-space layer.
+STATE_SPACE = {"mamba", "mamba2", "jamba", "granitehybrid", "nemotron_h", "nemotron_h_moe"}
+# Every Nth layer has attention, and the others a gated delta net.
+DELTA_NET = {"qwen3next", "qwen35", "qwen35moe"}
+
+
+def read(files: Sequence[Readable]) -> Shape:
+    """The parts of a split file, in order. The first has the settings."""
+    headers = [gguf.read_header(file) for file in files]
+    metadata = headers[0].metadata
+    if not isinstance(architecture := metadata.get("general.architecture"), str):
+        raise damaged(files[0], "names no architecture")
+    if architecture not in {*FULL_ATTENTION, *WINDOW_PERIODS, *STATE_SPACE, *DELTA_NET}:
+        raise not_understood(f"The architecture {architecture[:40]!r} isn't one that hostagent knows")
+    settings = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
+    # Layers that predict further tokens are in the file, but aren't loaded.
+    count = layer_count(settings, "block_count") - dimension(
+        settings, "nextn_predict_layers", default=0, least=0
+    )
+    per_layer = [_of_layer(settings, index) for index in range(count)]
+    if not per_layer:
+        raise not_understood("The model has no layers")
+    tokens = metadata.get("tokenizer.ggml.tokens")
+    tensors = {name: size for header in headers for name, size in header.tensor_bytes.items()}
+    return Shape(
+        architecture=architecture,
+        layers=tuple(_layer(architecture, it, index) for index, it in enumerate(per_layer)),
+        heads=max(dimension(it, "attention.head_count", default=0, least=0) for it in per_layer),
+        width=dimension(settings, "embedding_length"),
+        feed_forward=max(dimension(it, "feed_forward_length", default=0, least=0) for it in per_layer),
+        vocabulary=tokens.length
+        if isinstance(tokens, gguf.LongArray)
+        else dimension(settings, "vocab_size", default=0),
+        trained_context=dimension(settings, "context_length", default=0) or None,
+        weights=_weights(tensors, count) if tensors else None,
+        truncated_file=next(
+            (file.name for file, it in zip(files, headers, strict=True) if it.is_truncated), None
+        ),
+    )
+
+
+def _of_layer(settings: Settings, index: int) -> Settings:
+    """Some settings are arrays, with a value for each layer."""
+    return {
+        key: value[index] if isinstance(value, list) and index < len(value) else value
+        for key, value in settings.items()
+        if key.startswith(("attention.", "ssm.")) or key.endswith(("_length", "_interval"))
+    }
+
+
+def _layer(architecture: str, settings: Settings, index: int) -> Layer:
+    heads = dimension(
+        settings, "attention.head_count", default=0 if architecture in STATE_SPACE else None, least=0
+    )
+    kv_heads = dimension(settings, "attention.head_count_kv", default=heads, least=0)
+    if architecture in DELTA_NET and (index + 1) % dimension(settings, "full_attention_interval", default=4):
+        return Layer(state_values=_state_values(settings))
+    if kv_heads == 0:
+        is_feed_forward_only = architecture.startswith("nemotron_h") and settings.get("feed_forward_length")
+        has_state = architecture in STATE_SPACE and not is_feed_forward_only
+        return Layer(state_values=_state_values(settings) if has_state else 0)
+    head_size = dimension(settings, "embedding_length") // max(heads, 1)
+    is_latent = "attention.key_length_mla" in settings
+    return Layer(
+        kv_heads,
+        key_size=dimension(settings, "attention.key_length", default=head_size),
+        value_size=0 if is_latent else dimension(settings, "attention.value_length", default=head_size),
+        window=_window(architecture, settings, index),
+    )
+
+
+def _window(architecture: str, settings: Settings, index: int) -> int | None:
+    if architecture not in WINDOW_PERIODS:
+        return None
+    is_windowed = settings.get("attention.sliding_window_pattern")
+    if not isinstance(is_windowed, bool):
+        period = dimension(settings, "attention.sliding_window_pattern", default=WINDOW_PERIODS[architecture])
+        is_windowed = (index + 1) % period != 0
+    size = dimension(
+        settings, "attention.sliding_window", default=4096 if architecture == "gemma2" else 0, least=0
+    )
+    return size if is_windowed and size else None
+
+
+def _state_values(settings: Settings) -> int:
+    inner, state = dimension(settings, "ssm.inner_size"), dimension(settings, "ssm.state_size")
+    groups = dimension(settings, "ssm.group_count", default=0, least=0)
+    return (dimension(settings, "ssm.conv_kernel") - 1) * (inner + 2 * groups * state) + state * inner
+
+
+def _weights(tensors: Mapping[str, int], layers: int) -> Weights:
+    layer_bytes, expert_bytes, other_bytes = [0] * layers, [0] * layers, 0
+    for name, size in tensors.items():
+        if not (found := re.match(r"blk\.(\d{1,9})\.", name, re.ASCII)):
+            other_bytes += size
+        elif (index := int(found[1])) < layers:
+            layer_bytes[index] += size
+            expert_bytes[index] += size if "_exps" in name else 0
+    return Weights(
+        total_bytes=other_bytes + sum(layer_bytes),
+        embedding_bytes=tensors.get("token_embd.weight", 0),
+        output_bytes=tensors.get("output.weight", 0),
+        layer_bytes=tuple(layer_bytes),
+        expert_bytes=tuple(expert_bytes),
+    )

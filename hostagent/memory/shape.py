@@ -1,0 +1,114 @@
+"""What a model's headers say about the memory that it will need."""
+
+import functools
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from hostagent.findings import Failure
+
+MAX_LAYERS = 4096
+MAX_DIMENSION = 2**27
+
+
+class Readable(Protocol):
+    """A model's file, on disk or on the hub."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def size_bytes(self) -> int: ...
+    @property
+    def is_remote(self) -> bool: ...
+    def read(self, offset: int, length: int) -> bytes: ...
+
+
+class Damaged(Failure):
+    """A file that no server could load."""
+
+
+class NotUnderstood(Failure):
+    """A model that may be fine, but whose needs can't be told."""
+
+
+def damaged(file: Readable, problem: str) -> Damaged:
+    return Damaged.of("model-corrupt", f"{file.name} {problem}.", "Download it again.")
+
+
+def not_understood(problem: str) -> NotUnderstood:
+    return NotUnderstood.of(
+        "shape-unknown", f"{problem}.", "Declare gpu_memory; the first start will measure the rest."
+    )
+
+
+def refuse_lfs_pointer(file: Readable, head: bytes) -> None:
+    if head.startswith(b"version "):
+        message = f"{file.name} is a Git LFS pointer, not the weights."
+        raise Damaged.of("model-corrupt", message, "Run `git lfs pull` in its folder.")
+
+
+def dimension(settings: Mapping[str, object], *keys: str, default: int | None = None, least: int = 1) -> int:
+    """The first of these keys that is set."""
+    for key in keys:
+        if (value := settings.get(key)) is not None:
+            if type(value) is not int or not least <= value <= MAX_DIMENSION:
+                raise not_understood(f"The model's {key} is {str(value)[:40]}, which makes no sense")
+            return value
+    if default is None:
+        raise not_understood(f"The model doesn't give its {keys[0]}")
+    return default
+
+
+def layer_count(settings: Mapping[str, object], *keys: str) -> int:
+    if (count := dimension(settings, *keys)) > MAX_LAYERS:
+        raise not_understood(f"The model claims {count} layers")
+    return count
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What one layer remembers. Latent attention has one head that is all key."""
+
+    kv_heads: int = 0
+    key_size: int = 0
+    value_size: int = 0
+    window: int | None = None
+    state_values: int = 0
+    """A recurrent layer's state for each request, whatever its length."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    total_bytes: int
+    embedding_bytes: int = 0
+    """The table of input tokens."""
+    output_bytes: int = 0
+    """Zero where the output shares the input's table."""
+    layer_bytes: tuple[int, ...] = ()
+    expert_bytes: tuple[int, ...] = ()
+    """The part of each layer that is experts."""
+    float32_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Shape:
+    architecture: str
+    layers: tuple[Layer, ...]
+    heads: int
+    width: int
+    feed_forward: int
+    vocabulary: int
+    trained_context: int | None
+    weights: Weights | None
+    """None where only the model's configuration is at hand."""
+    is_quantized: bool = False
+    has_encoder: bool = False
+    """Images or audio, which need working memory of their own."""
+    truncated_file: str | None = None
+    """A file whose header is whole, but whose data ends early."""
+
+    @functools.cached_property
+    def distinct_layers(self) -> tuple[tuple[Layer, int], ...]:
+        """Each kind of layer, with how many there are."""
+        return tuple(Counter(self.layers).items())

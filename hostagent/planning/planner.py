@@ -1,0 +1,77 @@
+"""Turns revisions into demands on this host's cards."""
+
+from collections.abc import Callable, Sequence
+
+from hostagent.config.host import Host
+from hostagent.findings import Finding
+from hostagent.memory import cards
+from hostagent.memory.budget import Budget
+from hostagent.memory.cards import Reading
+from hostagent.memory.demand import Demand
+from hostagent.memory.needs import Measurement
+from hostagent.memory.shape import Shape
+from hostagent.planning.shapes import Shapes
+from hostagent.revision import Revision
+from hostagent.runtimes import RUNTIMES
+from hostagent.runtimes.base import Workload
+
+Measurements = Callable[[str], Measurement | None]
+
+
+def measurement_key(revision: Revision, reading: Reading) -> str:
+    """A measurement holds for one revision, on these very cards, under this driver."""
+    found = (cards.find(reading.cards, gpu) for gpu in revision.gpus)
+    return " ".join([revision.id, str(reading.driver), *(str(card and card.uuid) for card in found)])
+
+
+class Planner:
+    def __init__(
+        self, host: Host, reading: Reading, shapes: Shapes, measurements: Measurements = lambda _: None
+    ) -> None:
+        self.reading = reading
+        self.cards = cards.of_host(host, reading)
+        self._host, self._shapes, self._measurements = host, shapes, measurements
+
+    def budget(self, demands: Sequence[Demand]) -> Budget:
+        return Budget(self.cards, self._host.reserved, demands)
+
+    def demand(self, revision: Revision, state: str = "", shapes_from: Shapes | None = None) -> Demand:
+        runtime = RUNTIMES[revision.runtime]
+        results = [
+            (shapes_from or self._shapes).of(model, runtime.weight_format) for model in revision.models
+        ]
+        findings = [it for it in results if isinstance(it, Finding)]
+        shapes = [] if findings else [it for it in results if isinstance(it, Shape)]
+        own_cards = tuple(cards.find(self.cards, gpu) for gpu in revision.gpus)
+        workload = Workload(
+            revision.args,
+            dict(revision.env),
+            revision.image.release,
+            shapes,
+            revision.gpu_memory,
+            [card.name for card in own_cards if card],
+        )
+        sizing = runtime.sizing(workload)
+        for shape in shapes:
+            if shape.truncated_file:
+                message = f"{shape.truncated_file} is shorter than its header says."
+                findings.append(Finding("model-truncated", message, "Download it again.", "warning"))
+        if shapes and (sizing.needs([]) is None or any(shape.weights is None for shape in shapes)):
+            has_weights = all(shape.weights for shape in shapes)
+            cause = (
+                "its arguments place memory in a way that isn't modelled"
+                if has_weights
+                else "its weights aren't here"
+            )
+            message = f"What {revision.profile} needs can't be told: {cause}."
+            findings.append(Finding("shape-unknown", message, "The first start will measure it.", "warning"))
+        return Demand(
+            profile=revision.profile,
+            group=revision.group,
+            gpus=revision.gpus,
+            cards=own_cards,
+            sizing=sizing,
+            state=state,
+            measurement=self._measurements(measurement_key(revision, self.reading)),
+            findings=tuple(findings),
+        )

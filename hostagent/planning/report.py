@@ -1,0 +1,138 @@
+"""The result of `plan`, as JSON."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from hostagent.config.folder import Configuration
+from hostagent.exits import Exit
+from hostagent.findings import Finding, Invalid
+from hostagent.memory.budget import Budget, Claim, Ledger
+from hostagent.memory.demand import Demand
+from hostagent.memory.needs import Figure, Need
+from hostagent.memory.verdict import Verdict, judge
+from hostagent.planning.planner import Planner
+from hostagent.revision import Revision
+
+Json = dict[str, Any]
+
+
+def plan(
+    planner: Planner,
+    configuration: Configuration,
+    revision_of: Callable[[str], Revision],
+    only: str | None,
+    in_use: Mapping[Revision, str] | None = None,
+) -> Json:
+    """`in_use` has the state of what runs or is committed, which may no longer be what the files say."""
+    in_use, findings = in_use or {}, list[Finding]()
+    group = configuration.profile(only).group if only else None
+    revisions = []
+    for name in configuration.names:
+        is_rival = (
+            name != only and name in configuration.profiles and configuration.profiles[name].group == group
+        )
+        try:
+            revisions += [] if is_rival else [revision_of(name)]
+        except Invalid as error:
+            if name == only:
+                raise
+            message = f"{name} is left out of the plan: {error.findings[0].message}"
+            findings.append(Finding("profile-broken", message, "See `hostagent check`.", "warning", name))
+    demands = {it: planner.demand(it, in_use.get(it, "")) for it in (*revisions, *in_use)}
+    budget = planner.budget(list(demands.values()))
+    verdicts = [judge(demands[it], budget) for it in revisions if only in (None, it.profile)]
+    ledgers = [budget.ledger(card, verdicts[0].demand if only else None) for card in budget.cards]
+
+    fits = _fits(verdicts, ledgers, is_partial=bool(findings) and not only)
+    findings += _without_repeats([finding for verdict in verdicts for finding in verdict.findings])
+    if planner.reading.problem and not planner.cards and any(it.demand.gpus for it in verdicts):
+        findings.append(planner.reading.problem)
+    return {
+        "fits": fits,
+        "gpus": [_gpu(ledger) for ledger in ledgers],
+        "profiles": [_profile(verdict) for verdict in verdicts],
+        "findings": [asdict(finding) for finding in findings],
+        "exit_code": {True: Exit.DONE, False: Exit.REFUSED, None: Exit.UNKNOWN}[fits],
+    }
+
+
+def gpus_in_use(budget: Budget) -> list[Json]:
+    return [_gpu(budget.ledger(card)) for card in budget.cards]
+
+
+def _fits(verdicts: Sequence[Verdict], ledgers: Sequence[Ledger], is_partial: bool) -> bool | None:
+    """Declared claims that add up pass, even where a model's own needs can't be told."""
+    if any(verdict.fits is False for verdict in verdicts):
+        return False
+    is_unsettled = any(
+        it.fits is None and (it.demand.source != "declared" or not it.demand.claim(0)) for it in verdicts
+    )
+    return (
+        None
+        if is_partial or is_unsettled or not all(ledger.is_complete for ledger in ledgers if ledger.claims)
+        else True
+    )
+
+
+def _without_repeats(findings: Sequence[Finding]) -> list[Finding]:
+    """Everyone on an overclaimed card has the same sum, each with a fix of its own."""
+    merged: dict[tuple[str, str], Finding] = {}
+    for finding in findings:
+        first = merged.setdefault((finding.code, finding.message), finding)
+        if finding.fix not in first.fix:
+            merged[finding.code, finding.message] = replace(
+                first, fix=f"{first.fix} Or: {finding.fix}", profile=None
+            )
+    return list(merged.values())
+
+
+def _gpu(ledger: Ledger) -> Json:
+    card = ledger.card
+    return {
+        **{key: getattr(card, key) for key in ("index", "name", "uuid", "total_bytes", "used_bytes")},
+        "claimed_bytes": ledger.claimed.bytes if ledger.is_complete else None,
+        "margin_bytes": ledger.margin_bytes if ledger.is_complete else None,
+        "claims": [_claim(claim, ledger) for claim in ledger.claims],
+        "processes": None if card.processes is None else [asdict(process) for process in card.processes],
+    }
+
+
+def _claim(claim: Claim, ledger: Ledger) -> Json:
+    demand, place = claim.demand, claim.demand.place_on(ledger.card) if claim.demand else None
+    return {
+        "name": claim.name,
+        "note": claim.note,
+        "size": _figure(claim.size),
+        "used_bytes": ledger.card.used_by(claim.name) if claim.note == "running" else None,
+        "parts": _parts(demand.needs[place]) if demand and demand.needs and place is not None else None,
+    }
+
+
+def _profile(verdict: Verdict) -> Json:
+    demand: Demand = verdict.demand
+    need = max(demand.needs, key=lambda it: it.total.bytes) if demand.needs else None
+    claims = [demand.claim(place) for place in range(len(demand.gpus))]
+    measured_weights = demand.measurement.weights_bytes if demand.measurement else None
+    return {
+        "name": demand.profile,
+        "group": demand.group,
+        "gpus": list(demand.gpus),
+        "fits": verdict.fits,
+        "source": demand.source,
+        "context": demand.sizing.context,
+        "max_context": verdict.max_context,
+        "weights_bytes": need.weights.bytes if need and need.weights else measured_weights,
+        "kv_bytes": need.request_kv_bytes if need else None,
+        "claimed_bytes": max((claim.bytes for claim in claims if claim), default=None if claims else 0),
+        "needs": _figure(need.total) if need and need.weights else None,
+        "parts": _parts(need) if need else None,
+    }
+
+
+def _parts(need: Need) -> Json:
+    return {name: _figure(getattr(need, name)) for name in ("weights", "kv", "draft", "overhead")}
+
+
+def _figure(figure: Figure | None) -> Json | None:
+    return asdict(figure) if figure else None

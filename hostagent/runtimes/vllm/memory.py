@@ -1,0 +1,291 @@
+"""vLLM's memory rules. The constants for its overhead were fitted to published logs: see docs/memory.md."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from hostagent.findings import Finding
+from hostagent.memory.needs import Allowance, Figure, Measurement, Need, Remedy, Sizing, cuda_context_bytes
+from hostagent.memory.shape import Shape
+from hostagent.runtimes.base import Workload
+from hostagent.runtimes.flags import Flags
+from hostagent.sizes import GIB, MIB, format_bytes
+
+# What an extensible cache always leaves free.
+EXTENSIBLE_MARGIN_BYTES = GIB
+# On cards at least this large, A100s excepted, the default batch is four times as big.
+LARGE_CARD_BYTES = 70 * GIB
+# Sampling is profiled at full batch, and holds this many float32 copies of the logits.
+SORTING_SAMPLER_COPIES, TRITON_SAMPLER_COPIES = 9.6, 4.5
+ON_LOAD_BITS = {"fp8": 8, "ptpc_fp8": 8, "experts_int8": 8, "mxfp8": 8.25, "bitsandbytes": 4.5}
+# These move memory in ways that aren't modelled.
+UNMODELLED_FLAGS = (
+    "--config",
+    "--cpu-offload-gb",
+    "--num-gpu-blocks-override",
+    "--data-parallel-size",
+    "-dp",
+    "--decode-context-parallel-size",
+    "-dcp",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VllmSizing(Sizing):
+    shapes: tuple[Shape, ...]
+    """The model and then the draft. Empty where they aren't known."""
+    features: tuple[str, ...]
+    fraction: float
+    is_extensible: bool
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    value_bytes: int = 2
+    kv_value_bytes: int | None = 2
+    fixed_kv_bytes: int | None = None
+    on_load_bits: float | None = None
+    block_tokens: int = 16
+    sequences: int | None = None
+    batch_tokens: int | None = None
+    has_graphs: bool = True
+    is_on_a100: bool = False
+    shrinks_context: bool = False
+    may_exceed_trained: bool = False
+    has_other_speculation: bool = False
+
+    def allowance(self, total_bytes: int) -> Allowance:
+        claim, context = round(total_bytes * self.fraction), cuda_context_bytes(total_bytes)
+        if self.is_extensible:
+            usable = min(claim, total_bytes - context - EXTENSIBLE_MARGIN_BYTES)
+            return Allowance(
+                claim, usable, beyond_bytes=max(context - (claim - usable), 0), yielding_bytes=claim - usable
+            )
+        late_graphs = 0 if "graphs-inside-budget" in self.features else self._graphs().bytes
+        # A cache of a fixed size ignores the fraction.
+        usable = total_bytes - context if self.fixed_kv_bytes else claim
+        return Allowance(claim, usable, beyond_bytes=context + late_graphs)
+
+    def needs(self, totals: Sequence[int]) -> list[Need] | None:
+        if not self.shapes or self.context is None or self.kv_value_bytes is None:
+            return None
+        by_size = {total: self._need(total) for total in set(totals or [0])}
+        return [by_size[total] for total in totals or [0]]
+
+    def with_measurement(
+        self, need: Need, total_bytes: int, peak_bytes: int | None, seen: Measurement
+    ) -> Need:
+        if not seen.weights_bytes or not seen.kv_bytes:
+            return need
+        # The log's weights include the draft's. What is neither weights nor cache is overhead.
+        taken = min(self.allowance(total_bytes).usable_bytes, peak_bytes or total_bytes)
+        draft_kv = sum((self._kv(draft, total_bytes) for draft in self.shapes[1:]), Figure())
+        kv_bytes = min(need.kv.bytes, max(seen.kv_bytes - draft_kv.bytes, 0))
+        return replace(
+            need,
+            weights=Figure.exact(seen.weights_bytes, "measured"),
+            kv=Figure.exact(kv_bytes, "estimated"),
+            draft=Figure.exact(draft_kv.bytes, "estimated"),
+            overhead=Figure.exact(max(taken - seen.weights_bytes - seen.kv_bytes, 0), "measured"),
+        )
+
+    def measured_max_context(self, seen: Measurement) -> int | None:
+        # With windows, older releases count tokens as if every layer kept them all.
+        return seen.kv_tokens and max(seen.kv_tokens, self.context or 0)
+
+    def remedies(self, gpu_count: int) -> Iterator[list[Remedy]]:
+        yield [Remedy("set kv_cache_dtype to fp8", replace(self, kv_value_bytes=1), gpu_count)]
+        ranks = [self.tensor_parallel * factor for factor in (2, 4, 8)]
+        yield [
+            Remedy(
+                f"set tensor_parallel to {it}", replace(self, tensor_parallel=it), it * self.pipeline_parallel
+            )
+            for it in ranks
+        ]
+
+    def problems(self, totals: Sequence[int]) -> Iterator[Finding]:
+        for shape in self.shapes:
+            if shape.heads % self.tensor_parallel:
+                message = f"{shape.heads} attention heads can't be split over {self.tensor_parallel} GPUs."
+                yield Finding("tensor-parallel-uneven", message, "Use a tensor_parallel that divides them.")
+        if len({shape.vocabulary for shape in self.shapes}) > 1:
+            message = (
+                f"The draft has {self.shapes[1].vocabulary:,} tokens, "
+                f"and the model {self.shapes[0].vocabulary:,}."
+            )
+            yield Finding("draft-mismatch", message, "Use a draft with the model's vocabulary.")
+        if (
+            self.trained_context
+            and (self.context or 0) > self.trained_context
+            and not self.may_exceed_trained
+        ):
+            message = (
+                f"vLLM refuses a context of {self.context:,} for a model made for {self.trained_context:,}."
+            )
+            fix = (
+                f"Set context to {self.trained_context} or less, or extend the model through --hf-overrides."
+            )
+            yield Finding("context-too-long", message, fix)
+        if (
+            self.fixed_kv_bytes
+            and (needs := self.needs(totals))
+            and needs[0].request_kv_bytes > self.fixed_kv_bytes
+        ):
+            message = (
+                f"One request needs {format_bytes(needs[0].request_kv_bytes)} of KV cache, more than is set."
+            )
+            yield Finding("does-not-fit", message, "Raise --kv-cache-memory-bytes, or lower context.")
+        for total in set(totals):
+            if not self.is_extensible and total * (1 - self.fraction) < cuda_context_bytes(total) / 2:
+                message = f"vLLM checks for {self.fraction:.0%} of the GPU after CUDA has taken its own part."
+                yield Finding("does-not-fit", message, "Set gpu_memory to 0.97 or less.")
+
+    def _need(self, total_bytes: int) -> Need:
+        target, *drafts = self.shapes
+        request_kv = self._kv(target, total_bytes)
+        kv = (
+            replace(self, context=self.block_tokens)._kv(target, total_bytes)
+            if self.shrinks_context
+            else request_kv
+        )
+        draft = Figure()
+        for shape in drafts:
+            draft += (self._weights(shape, None) or Figure()) + self._kv(shape, total_bytes)
+        if self.fixed_kv_bytes and self.fixed_kv_bytes >= kv.bytes:
+            kv = Figure.exact(self.fixed_kv_bytes, "declared")
+        return Need(
+            self._weights(target, self.on_load_bits),
+            kv,
+            request_kv.bytes,
+            self._overhead(target, total_bytes),
+            draft,
+        )
+
+    def _weights(self, shape: Shape, on_load_bits: float | None) -> Figure | None:
+        if (weights := shape.weights) is None:
+            return None
+        ranks = self.tensor_parallel * self.pipeline_parallel
+        if shape.is_quantized:
+            return Figure.estimated(weights.total_bytes / ranks, 0.02, 0.08)
+        size = (weights.total_bytes - weights.float32_bytes / 2) * self.value_bytes / 2
+        if on_load_bits is None:
+            return Figure.estimated(size / ranks, 0.01, 0.03)
+        tables = min(weights.embedding_bytes + weights.output_bytes, size)
+        converted = tables + (size - tables) * on_load_bits / 8 / self.value_bytes
+        # Depending on the card and the release, much of the unconverted size may stay allocated.
+        return Figure.estimated(converted / ranks, 0.02, size / max(converted, 1) - 1)
+
+    def _kv(self, shape: Shape, total_bytes: int) -> Figure:
+        assert self.context
+        assert self.kv_value_bytes
+        size = 0.0
+        for layer, count in shape.distinct_layers:
+            tokens = self.context
+            if layer.window:
+                # Two batches can be in flight, and keep their blocks after the window has passed.
+                tokens = min(tokens, layer.window + 2 * self._batch_tokens(total_bytes) + self.block_tokens)
+            blocks = math.ceil(tokens / self.block_tokens)
+            # With fewer KV heads than ranks, each rank has a copy of one.
+            heads = max(layer.kv_heads // self.tensor_parallel, min(layer.kv_heads, 1))
+            size += (
+                count
+                * blocks
+                * self.block_tokens
+                * heads
+                * (layer.key_size + layer.value_size)
+                * self.kv_value_bytes
+            )
+            size += count * 2 * layer.state_values * self.value_bytes / self.tensor_parallel
+        # vLLM pads layers of different kinds to one page size.
+        below, above = (0.1, 0.25) if len(shape.distinct_layers) > 1 else (0.005, 0.005)
+        return Figure.estimated(size / self.pipeline_parallel, below, above)
+
+    def _overhead(self, shape: Shape, total_bytes: int) -> Figure:
+        sequences = self.sequences or (1024 if self._has_large_batch(total_bytes) else 256)
+        copies = TRITON_SAMPLER_COPIES if "triton-sampler" in self.features else SORTING_SAMPLER_COPIES
+        sampling = sequences * shape.vocabulary * 4 * copies
+        per_token = (3 * shape.feed_forward / self.tensor_parallel + 6 * shape.width) * self.value_bytes
+        peak = max(sampling, self._batch_tokens(total_bytes) * per_token)
+        overhead = Figure.estimated(peak + 50 * MIB, 0.6) + Figure(high_bytes=400 * MIB)
+        if self.tensor_parallel > 1:
+            # NCCL's buffers, which on large NVLink machines have been seen to take over 2 GiB.
+            overhead += Figure(350 * MIB, 100 * MIB, 3 * GIB if total_bytes >= LARGE_CARD_BYTES else GIB)
+        if shape.has_encoder:
+            overhead += Figure(GIB, 0, 4 * GIB)
+        if self.has_other_speculation:
+            overhead += Figure(high_bytes=3 * GIB)
+        return overhead + (self._graphs() if "graphs-inside-budget" in self.features else Figure())
+
+    def _graphs(self) -> Figure:
+        return Figure(450 * MIB, 50 * MIB, 1200 * MIB) if self.has_graphs else Figure()
+
+    def _batch_tokens(self, total_bytes: int) -> int:
+        if "chunked-prefill" not in self.features:
+            return self.batch_tokens or self.context or 0
+        return self.batch_tokens or (8192 if self._has_large_batch(total_bytes) else 2048)
+
+    def _has_large_batch(self, total_bytes: int) -> bool:
+        return total_bytes >= LARGE_CARD_BYTES and not self.is_on_a100
+
+
+def sizing(workload: Workload) -> VllmSizing:
+    """Read from the final arguments, so that flags in `args` count like keys."""
+    flags, features = Flags(workload.args), workload.release.features
+    fixed_kv_bytes = _count(flags.value("--kv-cache-memory-bytes", "--kv-cache-memory"))
+    is_extensible = (
+        "extensible-kv-cache" in features
+        and not fixed_kv_bytes
+        and not flags.find("--no-enable-extensible-kv-cache")
+    )
+    default_fraction = 1.0 if is_extensible else 0.92 if "default-fraction-0.92" in features else 0.9
+    shapes = () if flags.find(*UNMODELLED_FLAGS) else tuple(workload.shapes)
+    trained_context = shapes[0].trained_context if shapes else None
+    length = flags.value("--max-model-len")
+    value_bytes = 4 if flags.value("--dtype") in ("float32", "float") else 2
+    kv_type = (flags.value("--kv-cache-dtype") or "auto").lower()
+    return VllmSizing(
+        context=_count(length) or trained_context,
+        trained_context=trained_context,
+        shapes=shapes,
+        features=features,
+        fraction=_fraction(flags.value("--gpu-memory-utilization")) or default_fraction,
+        is_extensible=is_extensible,
+        tensor_parallel=_count(flags.value("--tensor-parallel-size", "-tp")) or 1,
+        pipeline_parallel=_count(flags.value("--pipeline-parallel-size", "-pp")) or 1,
+        value_bytes=value_bytes,
+        kv_value_bytes=1
+        if kv_type.startswith("fp8")
+        else {"auto": value_bytes, "bfloat16": 2, "float16": 2}.get(kv_type),
+        fixed_kv_bytes=fixed_kv_bytes,
+        on_load_bits=ON_LOAD_BITS.get(flags.value("--quantization", "-q") or ""),
+        block_tokens=_count(flags.value("--block-size")) or (64 if "large-blocks" in features else 16),
+        sequences=_count(flags.value("--max-num-seqs")),
+        batch_tokens=_count(flags.value("--max-num-batched-tokens")),
+        has_graphs=not flags.find("--enforce-eager"),
+        is_on_a100=any("a100" in name.lower() for name in workload.gpu_names),
+        shrinks_context=length in ("-1", "auto"),
+        may_exceed_trained=bool(flags.find("--hf-overrides", "--rope-scaling"))
+        or "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in workload.env,
+        has_other_speculation=len(shapes) < 2 and _has_draft_weights(flags),
+    )
+
+
+def _has_draft_weights(flags: Flags) -> bool:
+    if (flag := flags.find("--speculative-config", "-sc")) is None:
+        return False
+    try:
+        return "ngram" not in str(json.loads(flag.value or "")["method"])
+    except (ValueError, LookupError, TypeError):
+        return True
+
+
+def _count(text: str | None) -> int | None:
+    """vLLM's own notation, in which 1k is 1000 and 1K is 1024."""
+    if not (found := re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?)([kmgKMG]?)", text or "", re.ASCII)):
+        return None
+    power = " kmg".index(found[2].lower() or " ")
+    return int(float(found[1]) * (1024 if found[2].isupper() else 1000) ** power) or None
+
+
+def _fraction(text: str | None) -> float | None:
+    return float(text) if text and re.fullmatch(r"0?\.\d+|1(\.0*)?", text, re.ASCII) else None

@@ -1,0 +1,131 @@
+/* Stands in for libnvidia-ml.so.1, so that the real pynvml binding runs without a GPU.
+ * Every call reads the file $STANDIN_NVML again. Without the file, there is no driver. Sizes are MiB.
+ *
+ *   init ERROR                    nvmlInit and everything else fail with this code
+ *   hang                          calls block while this line is there
+ *   driver VERSION
+ *   gpu TOTAL RESERVED            one line a card
+ *   fail GPU ERROR                its memory query fails with this code
+ *   old GPU                       it lacks version 2 of the memory query
+ *   process GPU PID SIZE          a size of -1 is "not available"
+ *   leak GPU SIZE                 in use by no process
+ *   ecc GPU COUNT
+ *   xid GPU NUMBER                delivered once
+ *   scan                          a process named "gpu:GPU:SIZE" holds that memory while it lives
+ */
+#include <dirent.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+typedef unsigned long long u64;
+typedef struct { unsigned pid; u64 used; unsigned gpu_instance, compute_instance; } Process;
+typedef struct { u64 total, reserved, used, ecc; int failure, is_old; unsigned count; Process processes[32]; } Gpu;
+typedef struct { int failure, hangs, count, xid_count, xids[32][2]; char driver[32]; Gpu gpus[16]; } State;
+enum { NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9, TIMEOUT = 10, VERSION_MISMATCH = 25 };
+
+static void add_process(Gpu *gpu, unsigned pid, long long size) {
+    gpu->processes[gpu->count++] = (Process){pid, size < 0 ? ~0ULL : (u64)size << 20, ~0U, ~0U};
+    gpu->used += size < 0 ? 0 : size << 20;
+}
+
+static void scan(State *state) {
+    DIR *proc = opendir("/proc");
+    for (struct dirent *entry; (entry = readdir(proc));) {
+        char path[300];
+        int gpu, size;
+        snprintf(path, sizeof path, "/proc/%s/comm", entry->d_name);
+        FILE *name = atoi(entry->d_name) ? fopen(path, "r") : NULL;
+        if (!name) continue;
+        if (fscanf(name, "gpu:%d:%d", &gpu, &size) == 2) add_process(&state->gpus[gpu], atoi(entry->d_name), size);
+        fclose(name);
+    }
+    closedir(proc);
+}
+
+static State load(int wants_processes) {
+    State state = {.driver = "580.65"};
+    FILE *file = getenv("STANDIN_NVML") ? fopen(getenv("STANDIN_NVML"), "r") : NULL;
+    if (!file) return (State){.failure = DRIVER_NOT_LOADED};
+    for (char line[200], word[16]; fgets(line, sizeof line, file);) {
+        long long a = 0, b = 0, c = 0;
+        if (sscanf(line, "%15s %lld %lld %lld", word, &a, &b, &c) < 1) continue;
+        if (!strcmp(word, "init")) state.failure = a;
+        if (!strcmp(word, "hang")) state.hangs = 1;
+        if (!strcmp(word, "driver")) sscanf(line, "driver %31s", state.driver);
+        if (!strcmp(word, "gpu")) state.gpus[state.count++] = (Gpu){.total = a << 20, .reserved = b << 20};
+        if (!strcmp(word, "fail")) state.gpus[a].failure = b;
+        if (!strcmp(word, "old")) state.gpus[a].is_old = 1;
+        if (!strcmp(word, "process")) add_process(&state.gpus[a], b, c);
+        if (!strcmp(word, "leak")) state.gpus[a].used += b << 20;
+        if (!strcmp(word, "ecc")) state.gpus[a].ecc = b;
+        if (!strcmp(word, "xid")) state.xids[state.xid_count][0] = a, state.xids[state.xid_count++][1] = b;
+        if (!strcmp(word, "scan") && wants_processes) scan(&state);
+    }
+    fclose(file);
+    return state;
+}
+
+#define LOAD(wants_processes) \
+    State state; \
+    while ((state = load(wants_processes)).hangs) usleep(10000); \
+    if (state.failure) return state.failure
+#define INDEX(device) ((int)(size_t)(device) - 1)
+#define HANDLE(index) ((void *)(size_t)((index) + 1))
+
+static int delivered_xids;
+
+int nvmlInitWithFlags(unsigned flags) { LOAD(0); return 0; }
+int nvmlShutdown(void) { return 0; }
+const char *nvmlErrorString(int code) { return "Stand-in error"; }
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { LOAD(0); snprintf(out, size, "%s", state.driver); return 0; }
+int nvmlDeviceGetCount_v2(unsigned *count) { LOAD(0); *count = state.count; return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **device) { *device = HANDLE(index); return 0; }
+int nvmlDeviceGetIndex(void *device, unsigned *index) { *index = INDEX(device); return 0; }
+int nvmlDeviceGetName(void *device, char *out, unsigned size) { snprintf(out, size, "Stand-in GPU"); return 0; }
+int nvmlEventSetCreate(void **set) { *set = &delivered_xids; delivered_xids = 0; return 0; }
+int nvmlEventSetFree(void *set) { return 0; }
+int nvmlDeviceRegisterEvents(void *device, u64 kinds, void *set) { return 0; }
+int nvmlDeviceGetGraphicsRunningProcesses_v3(void *device, unsigned *count, Process *out) { *count = 0; return 0; }
+
+int nvmlDeviceGetUUID(void *device, char *out, unsigned size) {
+    snprintf(out, size, "GPU-00000000-0000-0000-0000-%012d", INDEX(device));
+    return 0;
+}
+
+int nvmlDeviceGetMemoryInfo(void *device, struct { u64 total, free, used; } *out) {
+    LOAD(1);
+    Gpu *gpu = &state.gpus[INDEX(device)];
+    out->total = gpu->total, out->used = gpu->used + gpu->reserved, out->free = gpu->total - out->used;
+    return gpu->failure;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(void *device, struct { unsigned version; u64 total, reserved, free, used; } *out) {
+    LOAD(1);
+    Gpu *gpu = &state.gpus[INDEX(device)];
+    out->total = gpu->total, out->reserved = gpu->reserved, out->used = gpu->used;
+    out->free = gpu->total - gpu->reserved - gpu->used;
+    return gpu->is_old ? VERSION_MISMATCH : gpu->failure;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(void *device, unsigned *count, Process *out) {
+    LOAD(1);
+    Gpu *gpu = &state.gpus[INDEX(device)];
+    unsigned room = *count;
+    if ((*count = gpu->count) > room) return INSUFFICIENT_SIZE;
+    if (out) memcpy(out, gpu->processes, gpu->count * sizeof *out);
+    return 0;
+}
+
+int nvmlDeviceGetTotalEccErrors(void *device, int kind, int counter, u64 *count) {
+    LOAD(0);
+    return (*count = state.gpus[INDEX(device)].ecc) ? 0 : NOT_SUPPORTED;
+}
+
+int nvmlEventSetWait_v2(void *set, struct { void *device; u64 kind, data; } *out, unsigned timeout_ms) {
+    LOAD(0);
+    if (delivered_xids >= state.xid_count) return TIMEOUT;
+    out->device = HANDLE(state.xids[delivered_xids][0]), out->kind = 8, out->data = state.xids[delivered_xids++][1];
+    return 0;
+}
