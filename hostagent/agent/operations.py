@@ -134,6 +134,8 @@ class Operations:
         progress: Progress,
         resolve: Callable[[], Revision | None],
     ) -> Result:
+        # A switch whose end couldn't be recorded must not be recovered after this one, over its result.
+        self.recover()
         try:
             record = self._parts.store.begin(record)
         except Failure as error:

@@ -3,6 +3,7 @@
 Scalars stay text, so `no`, `1.10` and `010` reach a server as they were typed.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,15 @@ MAX_EXPANDED_CHARACTERS = 2 * MAX_FILE_BYTES
 
 # Keys directly under these are the user's own names, so their spelling is kept.
 NAMED_BY_USER = {"env", "secrets", "groups"}
+
+PASTED_FROM_A_PAGE = (
+    (r"^```", "This is a Markdown fence, not YAML.", "Remove the lines of backticks."),
+    (
+        r"^ *([\w-]+:|-)?\xa0",
+        "This line has a no-break space where YAML needs a space.",
+        "Type the space again.",
+    ),
+)
 
 Value: TypeAlias = "str | list[Value] | dict[str, Value]"
 Place: TypeAlias = tuple[str | int, ...]
@@ -60,6 +70,9 @@ def read_bytes(path: Path) -> bytes:
 
 def parse(path: Path, content: bytes) -> Document:
     text = _decode(path, content)
+    for pattern, message, fix in PASTED_FROM_A_PAGE:
+        if found := re.search(pattern, text, re.MULTILINE):
+            raise _invalid(path, text.count("\n", 0, found.start()) + 1, "yaml-syntax", message, fix)
     reader = _Reader(path, yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)))
     try:
         return Document(path, reader.document(), reader.lines, tuple(reader.duplicates))

@@ -274,13 +274,14 @@ def _explained(repository: str) -> Iterator[None]:
         errors.OfflineModeIsEnabled,
         errors.LocalEntryNotFoundError,
     ) as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        cause = f"it answered {status}" if status else str(error).partition("\n")[0] or type(error).__name__
-        message = f"Can't get {repository} from the hub: {cause.rstrip('.')}."
+        if status := getattr(getattr(error, "response", None), "status_code", None):
+            message = f"Can't get {repository} from the hub: it answered {status}."
+            fix = "Try again later." if status >= 429 else f"Check the name and any proxy, or {token_fix}"
+            raise Unreachable.of("hub-refused", message, fix) from error
+        cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+        fix = "Check the network and try again; downloads resume."
         raise Unreachable.of(
-            "hub-refused" if status else "hub-unreachable",
-            message,
-            "Check the network and try again; downloads resume.",
+            "hub-unreachable", f"Can't reach the hub for {repository}: {cause}.", fix
         ) from error
     except OSError as error:
         code = "disk-full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "download-failed"

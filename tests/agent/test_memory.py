@@ -263,6 +263,29 @@ def test_a_smaller_cache_than_the_last_start_s(host, watch, monkeypatch):
     assert watch(1) == ["kv-cache-shrank"]
 
 
+def test_a_smaller_cache_counts_after_a_new_image_but_not_after_a_lower_fraction(
+    host, gpus, watch, monkeypatch
+):
+    details = host.systemd.details
+    host.podman.registry[older := IMAGE.replace("0.28", "0.17")] = "3" * 64
+    for fraction, tokens, expected in ((0.9, 70_000, ["kv-cache-shrank"]), (0.8, 40_000, [])):
+        watch(1)
+        host.write(big={**host.vllm, "image": older, "gpu_memory": fraction})
+        host.ask("switch", "big", on_step({"release": lambda: gpus(CARD)}))
+        gpus(CARD, "process 0 1 19000")
+        monkeypatch.setattr(
+            host.systemd, "details", lambda unit, run=str(tokens): replace(details(unit), invocation=run)
+        )
+        host.systemd.logs[str(tokens)] = start_log(tokens)
+        assert watch() == expected
+
+
+def test_the_old_server_s_memory_is_never_recorded_for_the_revision_that_replaces_it(host, gpus, watch):
+    host.write(big={**host.vllm, "gpu_memory": 0.8})
+    host.ask("switch", "big", on_step({"stop": lambda: watch(1), "release": lambda: gpus(CARD)}))
+    assert memory_check.plan(host.parts, "big", is_declared=False)["profiles"][0]["source"] == "estimated"
+
+
 def test_a_crash_loop(host, watch, monkeypatch):
     details, restarts = host.systemd.details, iter([7, 8, 9, 10])
     monkeypatch.setattr(host.systemd, "details", lambda unit: replace(details(unit), restarts=next(restarts)))

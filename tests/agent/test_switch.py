@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from hostagent.agent.operations import Request
 from hostagent.agent.progress import Progress
 from hostagent.agent.switch import DISRUPTIVE_STEPS
 from hostagent.findings import Failure, Refused
@@ -86,21 +87,25 @@ def test_when_the_old_model_fails_too_both_causes_are_given(host):
     assert "NOT SERVING" in result["findings"][-1]["message"]
 
 
-def test_a_disk_that_fills_during_a_switch_does_not_block_the_way_back(host, monkeypatch):
-    before = host.serving()
+def test_a_disk_that_fills_during_a_switch_does_not_block_the_way_back(host):
+    before, disk = host.serving(), pytest.MonkeyPatch()
 
     def full(*_):
         raise Failure.of("disk-full", "The disk is full.", "")
 
     def fill(_):
-        monkeypatch.setattr(host.parts.store, "update", full)
-        monkeypatch.setattr(
-            unit_files.os, "fsync", lambda _: os.write(os.open("/dev/full", os.O_WRONLY), b"x")
-        )
+        disk.setattr(host.parts.store, "update", full)
+        disk.setattr(unit_files.os, "fsync", lambda _: os.write(os.open("/dev/full", os.O_WRONLY), b"x"))
         host.write(c={})
 
-    assert host.ask("switch", "b", at_step("start", fill))["outcome"] == "rolled-back"
+    assert host.operations.switch(Request("b"), "tester", at_step("start", fill))["outcome"] == "rolled-back"
     assert host.serving() == before
+
+    # Its end went unrecorded, and recovering it later must not undo the next switch.
+    disk.undo()
+    host.ask("switch", "c")
+    host.restart_daemon()
+    assert list(host.serving()) == ["c"]
 
 
 def test_a_bug_in_a_step_is_undone_like_any_failure(host):

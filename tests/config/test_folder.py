@@ -81,6 +81,8 @@ def test_text_that_yaml_would_convert_stays_as_typed(folder):
         ("gpu_layers: 3", "unsupported-key", "vllm has no setting"),
         ("format: 2", "bad-value", "Upgrade hostagent"),
         ("\tcontext: 4k", "yaml-syntax", "Indent with spaces"),
+        ("context:\xa04k", "yaml-syntax", "no-break space"),
+        ("```", "yaml-syntax", "Markdown fence"),
         ("a: \x07", "yaml-syntax", "U+0007"),
         ("a: &a [*a]", "yaml-syntax", "no finished anchor"),
         ("a: " + "[" * 100, "yaml-too-deep", "16"),

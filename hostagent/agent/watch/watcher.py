@@ -24,6 +24,7 @@ from hostagent.quadlet import unit_name
 from hostagent.records import Start
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
+from hostagent.runtimes.base import Release, Workload
 from hostagent.runtimes.diagnosis import diagnose
 from hostagent.sizes import MIB
 
@@ -83,7 +84,9 @@ class Watcher:
         unit = self._parts.systemd.details(unit_name(name))
         trends.note_restarts(unit.restarts, monotonic)
         start = None
-        if state.is_ready and unit.invocation:
+        # During a switch, the unit may already name the new revision while the old one runs.
+        is_settled = all(switch.group != revision.group for switch in self._parts.store.in_flight())
+        if state.is_ready and is_settled and unit.invocation:
             start = self._start(revision, unit.invocation, planner.reading, now)
             self._record_peaks(revision, start, planner.reading, monotonic)
             if self._looks % LOOKS_PER_PROBE == 0 or name in self._silent:
@@ -108,11 +111,7 @@ class Watcher:
         facts = diagnose(self._parts.journal.start_log(invocation), RUNTIMES[revision.runtime]).facts
         before = store.find_revision(earlier.revision) if earlier else None
         # A cache that the profile itself made smaller is no surprise.
-        is_comparable = before and (before.args, before.models, before.gpus) == (
-            revision.args,
-            revision.models,
-            revision.gpus,
-        )
+        is_comparable = earlier and before and _memory_settings(before) == _memory_settings(revision)
         earlier_kv_tokens = earlier.facts.kv_tokens if earlier and is_comparable else None
         start = Start(invocation, revision.id, now, reading.driver, facts, earlier_kv_tokens)
         store.set_start(name, start)
@@ -149,3 +148,13 @@ class Watcher:
             except Failure:
                 return
             self._trends[revision.profile].note_activity(running, work_done, monotonic)
+
+
+def _memory_settings(revision: Revision) -> object:
+    """What the profile says about memory, apart from the image and the flags that come with its release."""
+    workload = Workload(revision.args, dict(revision.env), Release(), [], revision.gpu_memory, [])
+    return (
+        RUNTIMES[revision.runtime].sizing(workload),
+        revision.gpus,
+        [model.reference for model in revision.models],
+    )

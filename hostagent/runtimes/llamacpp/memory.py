@@ -154,7 +154,8 @@ class LlamaSizing(Sizing):
         """One batch's largest step: its logits, its feed-forward, or without flash attention its scores."""
         cells = _padded(self.context or 0)
         logits = (shape.vocabulary if has_output else 0) + 2 * shape.width
-        attention = cells * (1.5 if self.has_flash_attention else shape.heads + 1)
+        has_attention = any(layer.kv_heads for layer, _ in shape.distinct_layers)
+        attention = has_attention * cells * (1.5 if self.has_flash_attention else shape.heads + 1)
         values = max(logits, 3 * shape.feed_forward + 4 * shape.width + attention)
         return Figure.estimated(4 * min(self.batch_tokens, cells) * values, 0.3, 0.6)
 
