@@ -43,7 +43,7 @@ def floor(command):
     run(*command)
     while request(FLOOR_PORT, "/health") != 200:
         time.sleep(POLL_S)
-    assert request(FLOOR_PORT, "/v1/completions", {"prompt": "Hi", "max_tokens": 1}) == 200
+    assert request(FLOOR_PORT, "/v1/completions", {"prompt": "The", "max_tokens": 1}) == 200
 
 
 def hostagent(profile):

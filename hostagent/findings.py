@@ -47,6 +47,16 @@ class Refused(Failure):
     exit_code = Exit.REFUSED
 
 
+class RolledBack(Failure):
+    exit_code = Exit.ROLLED_BACK
+
+
+class Unknown(Failure):
+    """The outcome can't be told."""
+
+    exit_code = Exit.UNKNOWN
+
+
 def has_error(findings: Iterable[Finding]) -> bool:
     return any(finding.severity == "error" for finding in findings)
 

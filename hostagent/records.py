@@ -3,17 +3,20 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from hostagent.bench.quality.scoring import Quality
+from hostagent.bench.results import Result
+from hostagent.bench.review import review
 from hostagent.findings import Finding
 from hostagent.runtimes.facts import Facts
 
-Outcome = Literal["done", "unchanged", "refused", "cancelled", "rolled-back", "failed"]
+Outcome = Literal["done", "unchanged", "refused", "cancelled", "rolled-back", "failed", "measured"]
 
 
 @dataclass(frozen=True)
 class Switch:
     """One run of the transaction."""
 
-    kind: Literal["switch", "rollback", "stop"]
+    kind: Literal["switch", "rollback", "stop", "upgrade", "trial"]
     group: str
     profile: str | None
     actor: str
@@ -43,6 +46,8 @@ class Start:
     facts: Facts
     earlier_kv_tokens: int | None = None
     """From the start before, if that had the same settings."""
+    earlier_backend: str | None = None
+    """The last that any start before this one named."""
 
 
 @dataclass(frozen=True)
@@ -54,3 +59,48 @@ class Episode:
     opened_at: float
     lasts_until: float = 0
     cleared_at: float | None = None
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """How a profile's revision did, for an upgrade to be held against."""
+
+    key: str
+    """The revision, the cards and the driver. With any of them changed, it is stale."""
+    revision: str
+    driver: str | None
+    facts: Facts
+    speeds: Result | None = None
+    quality: Quality | None = None
+    settings: str | None = None
+
+    @property
+    def flaws(self) -> list[str]:
+        """Why it can't serve as one."""
+        findings = [
+            *(self.quality.findings if self.quality else ()),
+            *(review(self.speeds) if self.speeds else ()),
+        ]
+        return [
+            it.message
+            for it in findings
+            if it.severity == "error" or it.code in ("other-traffic", "run-incomplete")
+        ]
+
+
+@dataclass(frozen=True)
+class Rejection:
+    rejected_at: float
+    reason: str
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """Something that hostagent itself brought to this host, and so may remove."""
+
+    kind: Literal["image", "model"]
+    id: str
+    """An image's ID, or a file's real path."""
+    name: str
+    size_bytes: int
+    links: tuple[str, ...] = ()

@@ -12,7 +12,7 @@ from hostagent import codec
 from hostagent.config.profile import ModelReference
 from hostagent.findings import Failure, Finding
 from hostagent.memory.needs import Measurement
-from hostagent.records import Episode, Start, Switch
+from hostagent.records import Baseline, Episode, Fetched, Rejection, Start, Switch
 from hostagent.revision import Model, Revision
 from hostagent.runtimes.base import Release
 
@@ -147,6 +147,30 @@ class Store:
     def set_measurement(self, key: str, measurement: Measurement) -> None:
         self._set_note("measurement", key, measurement)
 
+    def baseline(self, profile: str) -> Baseline | None:
+        return self._note(Baseline, "baseline", profile)
+
+    def set_baseline(self, profile: str, baseline: Baseline) -> None:
+        self._set_note("baseline", profile, baseline)
+
+    def rejection(self, profile: str, image_id: str) -> Rejection | None:
+        return self._note(Rejection, "rejection", f"{profile} {image_id}")
+
+    def set_rejection(self, profile: str, image_id: str, rejection: Rejection | None) -> None:
+        self._set_note("rejection", f"{profile} {image_id}", rejection)
+
+    def fetched(self) -> list[Fetched]:
+        return [
+            codec.load(Fetched, body)
+            for (body,) in self._query("SELECT body FROM notes WHERE kind = 'fetched'")
+        ]
+
+    def add_fetched(self, item: Fetched) -> None:
+        self._set_note("fetched", item.id, item)
+
+    def forget_fetched(self, item: Fetched) -> None:
+        self._set_note("fetched", item.id, None)
+
     def open_episode(self, key: str, finding: Finding, now: float, lasts_until: float) -> Episode:
         """Or renews the one that is open."""
         earlier = next(iter(self._episodes("open_key = ?", key)), None)
@@ -195,7 +219,9 @@ class Store:
 
     def _set_note(self, kind: str, key: str, value: object) -> None:
         with self._writing() as database:
-            database.execute("INSERT OR REPLACE INTO notes VALUES (?, ?, ?)", (kind, key, codec.dump(value)))
+            database.execute("DELETE FROM notes WHERE kind = ? AND key = ?", (kind, key))
+            if value is not None:
+                database.execute("INSERT INTO notes VALUES (?, ?, ?)", (kind, key, codec.dump(value)))
 
     def _switches(self, condition: str, *parameters: object, limit: int = -1) -> list[Switch]:
         rows = self._query(

@@ -22,10 +22,11 @@ from pydantic import ValidationError
 
 from hostagent import codec
 from hostagent.agent import memory_check, operations, status
-from hostagent.agent.operations import Operations, Request
+from hostagent.agent.operations import Operations, Request, Result
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Event, Progress, as_failure
 from hostagent.agent.resolve import Resolver
+from hostagent.agent.upgrade.operations import BenchRequest, QualityRequest, UpgradeRequest, Upgrades
 from hostagent.config.host import MAIN_GROUP
 from hostagent.exits import Exit
 from hostagent.findings import Failure, Invalid, Refused
@@ -48,6 +49,17 @@ class Api(socketserver.ThreadingMixIn, socketserver.UnixStreamServer):
         socketserver.BaseServer.__init__(self, listener.getsockname(), _Handler)
         self.socket = listener
         self.parts, self.operations, self.on_change = parts, operations, on_change
+        upgrades = Upgrades(operations)
+        self.actions: dict[str, tuple[type[Request], Callable[[Any, str, Progress], Result]]] = {
+            "switch": (Request, operations.switch),
+            "rollback": (Request, operations.rollback),
+            "stop": (Request, operations.stop),
+            "pull": (Request, operations.pull),
+            "bench": (BenchRequest, upgrades.bench),
+            "quality": (QualityRequest, upgrades.quality),
+            "upgrade": (UpgradeRequest, upgrades.upgrade),
+            "prune": (Request, upgrades.prune),
+        }
         self.vacancies = threading.BoundedSemaphore(MAX_CONNECTIONS)
 
 
@@ -71,7 +83,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         self._serve(
-            {"/v1/(switch|rollback|stop|pull)": self._operate, r"/v1/operations/(\w+)/cancel": self._cancel}
+            {
+                f"/v1/({'|'.join(self.server.actions)})": self._operate,
+                r"/v1/operations/(\w+)/cancel": self._cancel,
+            }
         )
 
     def log_message(self, format: str, *args: Any) -> None:
@@ -125,7 +140,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"\n" if line is None else json.dumps(line).encode() + b"\n")
 
     def _operate(self, name: str) -> Answer:
-        request, actor = self._request(), _actor(self.connection)
+        kind, action = self.server.actions[name]
+        request, actor = self._request(kind), _actor(self.connection)
         # The operation never waits for the client, which may be suspended or gone.
         events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         api, key = self.server, secrets.token_hex(8)
@@ -133,7 +149,7 @@ class _Handler(BaseHTTPRequestHandler):
 
         def operate() -> None:
             try:
-                result = getattr(api.operations, name)(request, actor, progress)
+                result = action(request, actor, progress)
             except Exception as error:
                 result = _failed(error)
             progress.emit("result", result=result)
@@ -150,12 +166,12 @@ class _Handler(BaseHTTPRequestHandler):
             progress.cancel()
         return {"cancelled": progress is not None}
 
-    def _request(self) -> Request:
+    def _request(self, kind: type[Request]) -> Request:
         length = self.headers.get("Content-Length", "0")
         if not re.fullmatch(r"\d{1,9}", length, re.ASCII) or int(length) > MAX_BODY_BYTES:
             raise Invalid.of("bad-request", f"A request may have {MAX_BODY_BYTES} bytes.", "Send names only.")
         try:
-            return codec.load(Request, self.rfile.read(int(length)) or b"{}")
+            return codec.load(kind, self.rfile.read(int(length)) or b"{}")
         except ValidationError as error:
             problem = error.errors()[0]
             message = f"Bad request: {'.'.join(map(str, problem['loc']))}: {problem['msg']}."

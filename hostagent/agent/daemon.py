@@ -11,6 +11,7 @@ from hostagent.agent.lock import HostLock
 from hostagent.agent.operations import Operations
 from hostagent.agent.parts import Parts
 from hostagent.agent.units import Units
+from hostagent.agent.upgrade.operations import Upgrades
 from hostagent.agent.upkeep import Upkeep
 from hostagent.agent.watch.watcher import Watcher
 from hostagent.findings import Invalid
@@ -54,7 +55,7 @@ def run(locations: Locations) -> None:
     lock = HostLock()
     operations = Operations(parts, lock)
     Upkeep(parts, lock, operations, upkeep_wanted).start()
-    Watcher(parts).start()
+    Watcher(parts, Upgrades(operations).remeasure).start()
     api = Api(own_unit.listener, parts, operations, upkeep_wanted.set)
     threading.Thread(target=api.serve_forever, args=(None,), daemon=True).start()
 

@@ -2,7 +2,6 @@
 
 import difflib
 import time
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ from hostagent.agent.lock import HostLock
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Progress
 from hostagent.agent.resolve import Resolver, require_intact
-from hostagent.agent.switch import Transaction
+from hostagent.agent.switch import Resolve, Transaction, Trial
 from hostagent.config.host import MAIN_GROUP
 from hostagent.config.values import quoted
 from hostagent.exits import Exit
@@ -25,6 +24,7 @@ EXIT_CODES: dict[Outcome | None, Exit | None] = {
     None: None,
     "done": Exit.DONE,
     "unchanged": Exit.DONE,
+    "measured": Exit.DONE,
     "refused": Exit.REFUSED,
     "cancelled": Exit.REFUSED,
     "rolled-back": Exit.ROLLED_BACK,
@@ -47,19 +47,19 @@ class Request:
 
 class Operations:
     def __init__(self, parts: Parts, lock: HostLock) -> None:
-        self._parts, self._lock = parts, lock
+        self.parts, self.lock = parts, lock
         self.under_way: dict[str, Progress] = {}
         """By the key that cancels each."""
 
     def switch(self, request: Request, actor: str, progress: Progress) -> Result:
-        name = request.profile or self._parts.configuration().default(request.group or MAIN_GROUP)
+        name = request.profile or self.parts.configuration().default(request.group or MAIN_GROUP)
         if request.dry_run:
             return self._dry_run(name, request.force)
-        self._parts.configuration().profile(name)
-        with self._lock.held(f"a switch to {name} by {actor}", progress, request.wait):
+        self.parts.configuration().profile(name)
+        with self.lock.held(f"a switch to {name} by {actor}", progress, request.wait):
             # Read again: the file may have changed during the wait.
-            configuration = self._parts.configuration()
-            resolver, group = Resolver(self._parts, configuration, name), configuration.profile(name).group
+            configuration = self.parts.configuration()
+            resolver, group = Resolver(self.parts, configuration, name), configuration.profile(name).group
             if request.group not in (None, group):
                 raise Invalid.of(
                     "unknown-profile", f"{name} belongs to the group {group}.", "Leave out --group."
@@ -70,7 +70,7 @@ class Operations:
                 known = resolver.local()
                 if not known.is_pinned:
                     # Better refused before a long download than after it.
-                    preflight.check(self._parts, known, self._parts.units.running().get(group), request.force)
+                    preflight.check(self.parts, known, self.parts.units.running().get(group), request.force)
                 return resolver.fetch(known, progress)
 
             return self._transact(
@@ -79,14 +79,14 @@ class Operations:
 
     def rollback(self, request: Request, actor: str, progress: Progress) -> Result:
         group = self._group(request)
-        with self._lock.held(f"a rollback by {actor}", progress, request.wait):
-            current = self._parts.units.running().get(group) or self._parts.store.committed().get(group)
-            if (target := self._parts.store.committed_before(group, current)) is None:
+        with self.lock.held(f"a rollback by {actor}", progress, request.wait):
+            current = self.parts.units.running().get(group) or self.parts.store.committed().get(group)
+            if (target := self.parts.store.committed_before(group, current)) is None:
                 message = f"The group {group} has no earlier revision."
                 raise Refused.of("nothing-to-roll-back-to", message, "Use `hostagent switch`.")
 
             def resolve() -> Revision:
-                require_intact(self._parts, target)
+                require_intact(self.parts, target)
                 return target
 
             return self._transact(
@@ -96,24 +96,24 @@ class Operations:
             )
 
     def stop(self, request: Request, actor: str, progress: Progress) -> Result:
-        with self._lock.held(f"a stop by {actor}", progress, request.wait):
+        with self.lock.held(f"a stop by {actor}", progress, request.wait):
             return self._transact(
                 Switch("stop", self._group(request), None, actor, time.time()), progress, lambda: None
             )
 
     def pull(self, request: Request, actor: str, progress: Progress) -> Result:
-        configuration = self._parts.configuration()
+        configuration = self.parts.configuration()
         name = request.profile or configuration.default(request.group or MAIN_GROUP)
-        resolver = Resolver(self._parts, configuration, name)
+        resolver = Resolver(self.parts, configuration, name)
         # Without the lock, so that a long download never holds up a rollback.
-        revision = resolver.fetch(resolver.local(), progress, refresh=True)
+        revision = resolver.fetch(resolver.local(), progress, refresh_image=True, refresh_models=True)
         findings = []
-        with self._lock.held(None, progress, wait=True):
-            in_use = [*self._parts.units.running().values(), *self._parts.store.committed().values()]
+        with self.lock.held(None, progress, wait=True):
+            in_use = [*self.parts.units.running().values(), *self.parts.store.committed().values()]
             if all(it.profile != name for it in in_use):
-                self._parts.store.set_unit(revision)
-                self._parts.units.sync()
-                self._parts.units.reload()
+                self.parts.store.set_unit(revision)
+                self.parts.units.sync()
+                self.parts.units.reload()
             elif revision not in in_use:
                 message = f"{name} keeps the revision that it has."
                 findings.append(
@@ -123,37 +123,38 @@ class Operations:
 
     def recover(self) -> None:
         """The caller holds the lock."""
-        for record in self._parts.store.in_flight():
+        for record in self.parts.store.in_flight():
             self.under_way[key := f"recovery{record.id}"] = progress = Progress()
-            Transaction(self._parts, record, progress).recover()
+            Transaction(self.parts, record, progress).recover()
             del self.under_way[key]
 
-    def _transact(
-        self,
-        record: Switch,
-        progress: Progress,
-        resolve: Callable[[], Revision | None],
-    ) -> Result:
+    def transact(
+        self, record: Switch, progress: Progress, resolve: Resolve, trial: Trial | None = None
+    ) -> Switch:
+        """The caller holds the lock."""
         # A switch whose end couldn't be recorded must not be recovered after this one, over its result.
         self.recover()
         try:
-            record = self._parts.store.begin(record)
+            record = self.parts.store.begin(record)
         except Failure as error:
             raise Refused(*error.findings) from error
         progress.emit("begun", switch=record.id)
-        return report(self._parts, Transaction(self._parts, record, progress).run(resolve))
+        return Transaction(self.parts, record, progress).run(resolve, trial)
+
+    def _transact(self, record: Switch, progress: Progress, resolve: Resolve) -> Result:
+        return report(self.parts, self.transact(record, progress, resolve))
 
     def _dry_run(self, name: str, force: bool) -> Result:
-        configuration, units = self._parts.configuration(), self._parts.units
-        target = Resolver(self._parts, configuration, name).local()
+        configuration, units = self.parts.configuration(), self.parts.units
+        target = Resolver(self.parts, configuration, name).local()
         outgoing = units.running().get(target.group)
-        findings = preflight.check(self._parts, target, outgoing, force)
+        findings = preflight.check(self.parts, target, outgoing, force)
         before, after = units.installed_text(name), units.render(target, configuration)
         missing = [str(model.reference) for model in target.models if not model.files]
         return {
             **describe(target),
             "previous_profile": outgoing and outgoing.profile,
-            "changes": not (target == outgoing == self._parts.store.committed().get(target.group)),
+            "changes": not (target == outgoing == self.parts.store.committed().get(target.group)),
             "to_fetch": [*([] if target.image.id else [target.image.reference]), *missing],
             "unit_diff": "".join(
                 difflib.unified_diff(before.splitlines(True), after.splitlines(True), "installed", "new", n=0)
@@ -164,13 +165,13 @@ class Operations:
 
     def _group(self, request: Request) -> str:
         """Works from the store, so that a broken configuration can't block a stop or a rollback."""
-        configuration, pulled = self._parts.configuration(), self._parts.store.units()
+        configuration, pulled = self.parts.configuration(), self.parts.store.units()
         if request.profile:
             running = {
                 it.profile: group
                 for group, it in (
-                    *self._parts.store.committed().items(),
-                    *self._parts.units.running().items(),
+                    *self.parts.store.committed().items(),
+                    *self.parts.units.running().items(),
                 )
             }
             if request.profile in running:

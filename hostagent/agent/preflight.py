@@ -33,6 +33,7 @@ def check(parts: Parts, target: Revision, outgoing: Revision | None, force: bool
         *_secrets(parts, target),
         *cdi.problems(target.gpus, parts.cdi_folders),
         *_way_back(outgoing),
+        *_rejected_before(parts, target),
         *(replace(it, severity="warning") if force else it for it in memory_check.problems(parts, target)),
     ]
     findings = [replace(finding, profile=finding.profile or target.profile) for finding in findings]
@@ -112,3 +113,9 @@ def _way_back(outgoing: Revision | None) -> Iterator[Finding]:
         yield Finding(
             "rollback-at-risk", message, "Give new weights a new file name.", "warning", outgoing.profile
         )
+
+
+def _rejected_before(parts: Parts, target: Revision) -> Iterator[Finding]:
+    if rejection := parts.store.rejection(target.profile, str(target.image.id)):
+        message = f"An upgrade once rejected this image: {rejection.reason}"
+        yield Finding("image-rejected", message, "`hostagent rollback` goes back.", "warning")

@@ -62,8 +62,12 @@ class Progress:
         with contextlib.suppress(InvalidStateError):
             self._cancellation.set_result(None)
 
+    @property
+    def is_cancelled(self) -> bool:
+        return self._cancellation.done()
+
     def check(self) -> None:
-        if self._cancellation.done():
+        if self.is_cancelled:
             raise Cancelled
 
     def wait_for(self, work: Future[T]) -> T:

@@ -9,6 +9,7 @@ from hostagent.config.folder import Configuration
 from hostagent.config.profile import ModelReference
 from hostagent.findings import Finding, Refused
 from hostagent.host import model_files
+from hostagent.records import Fetched
 from hostagent.revision import Image, Model, Revision
 from hostagent.runtimes import RUNTIMES
 
@@ -25,27 +26,34 @@ class Resolver:
         models = [self._local_model(reference) for reference in self._runtime.models(self._profile)]
         return self._build(self._parts.podman.find(self._profile.image), models)
 
-    def fetch(self, known: Revision, progress: Progress, refresh: bool = False) -> Revision:
-        """With `refresh`, also asks the registry and the hub whether the tag or the branch has moved."""
-        image, podman = known.image, self._parts.podman
+    def fetch(
+        self, known: Revision, progress: Progress, refresh_image: bool = False, refresh_models: bool = False
+    ) -> Revision:
+        """A refresh asks the registry or the hub whether the tag or the branch has moved."""
+        image = known.image
         is_published = "/" in image.reference and not image.reference.startswith("localhost/")
-        if is_published and (refresh or image.id is None):
-            progress.step("pull", f"Pulling {image.reference}")
-            image = progress.run(
-                lambda: podman.pull(known.image.reference, progress.transfer(known.image.reference))
-            )
+        if is_published and (refresh_image or image.id is None):
+            image = self._pull(image, progress)
         elif image.id is None:
             raise Refused.of(
                 "image-missing", f"This host has no image {image.reference}.", "Build or load it."
             )
         models = [
-            self._download(model.reference, progress)
-            if not model.reference.is_path and (refresh or not model.files)
-            else model
+            model
+            if model.reference.is_path or (model.files and not refresh_models)
+            else self._download(model.reference, progress)
             for model in known.models
         ]
-        podman.keep(image)
+        self._parts.podman.keep(image)
         return self._build(image, models)
+
+    def _pull(self, local: Image, progress: Progress) -> Image:
+        podman, name = self._parts.podman, local.reference
+        progress.step("pull", f"Pulling {name}")
+        image = progress.run(lambda: podman.pull(name, progress.transfer(name)))
+        if image.id != local.id:
+            self._parts.store.add_fetched(Fetched("image", str(image.id), name, podman.size_bytes(image)))
+        return image
 
     def _build(self, image: Image | None, models: list[Model]) -> Revision:
         return revisions.build(
@@ -92,7 +100,13 @@ class Resolver:
                 Finding(error.findings[0].code, f"{error} Using the copy in the cache.", "", "warning")
             )
         else:
+            links = hub.absent(listing)
             model = progress.run(lambda: hub.download(listing, progress.transfer(listing.repository)))
+            for link in links:
+                name = f"{listing.repository}/{link.name}"
+                self._parts.store.add_fetched(
+                    Fetched("model", str(link.resolve()), name, link.stat().st_size, (str(link),))
+                )
         self._parts.store.set_model(model, weight_format)
         return model
 

@@ -67,6 +67,7 @@ def profiles(parts: Parts) -> dict[str, Any]:
 
 def _group(parts: Parts, name: str, revision: Revision | None, state: UnitState) -> dict[str, Any]:
     unit = parts.systemd.details(unit_name(revision.profile)) if revision else None
+    start = parts.store.start(revision.profile) if revision else None
     is_silent = revision and state.is_ready and not parts.servers.is_healthy(revision)
     return {
         "name": name,
@@ -80,6 +81,7 @@ def _group(parts: Parts, name: str, revision: Revision | None, state: UnitState)
         "url": revision and revision.url,
         "since": unit.active_since if unit and state.is_ready else None,
         "restarts": unit.restarts if unit else 0,
+        "start": asdict(start) if start and unit and start.invocation == unit.invocation else None,
     }
 
 
@@ -149,8 +151,8 @@ def diagnosis(parts: Parts, name: str) -> dict[str, Any]:
     unit = unit_name(name)
     if (invocation := parts.systemd.details(unit).invocation or parts.journal.last_invocation(unit)) is None:
         raise Invalid.of("no-log", f"The journal has no run of {name}.", f"Start it: hostagent switch {name}")
-    known = parts.units.installed(name) or parts.configuration().profiles.get(name)
     head, tail = parts.journal.start_log(invocation), parts.journal.run_log(invocation)
-    return diagnose(
-        head if head == tail else [*head, *tail], RUNTIMES[known.runtime] if known else None
-    ).report()
+    log = head if head == tail else [*head, *tail]
+    if known := parts.units.installed(name) or parts.configuration().profiles.get(name):
+        return diagnose(log, RUNTIMES[known.runtime], wants_gpu=known.gpus != ()).report()
+    return diagnose(log).report()

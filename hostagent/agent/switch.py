@@ -25,8 +25,12 @@ from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.diagnosis import diagnose, on_cpu
 
 # Until one of these steps has been recorded, what ran before is untouched.
-DISRUPTIVE_STEPS = ("stop", "release", "start", "verify", "commit", "undo")
+DISRUPTIVE_STEPS = ("stop", "release", "start", "verify", "trial", "commit", "undo")
 TURN_POLL_S = 0.5
+
+Resolve = Callable[[], Revision | None]
+Trial = Callable[[Revision], list[Finding]]
+"""Runs while the target serves, before any commit. It raises to have the switch undone."""
 
 log = structlog.get_logger()
 
@@ -39,24 +43,30 @@ class Transaction:
         self._invocation: str | None = None
         self._handover = Handover(parts)
 
-    def run(self, resolve: Callable[[], Revision | None]) -> Switch:
+    def run(self, resolve: Resolve, trial: Trial | None = None) -> Switch:
         try:
             self._resolve(resolve)
-            if self._is_so_already():
+            if not trial and self._is_so_already():
                 return self._finish("unchanged")
             self._check()
             self._await_turn()
             self._stage()
             self._stop()
             self._start_and_verify()
-            return self._commit()
+            self._try_out(trial)
+            # A trial for its own sake only measures.
+            return self._undo(None) if self._record.kind == "trial" else self._commit()
         except Exception as error:
             return self._undo(error)
 
     def recover(self) -> Switch:
         """Takes over a switch whose daemon died."""
         try:
-            if self._record.step not in ("start", "verify", "commit") or not self._is_still_starting():
+            # Until its commit step, a candidate hasn't passed its trial.
+            may_finish = (
+                ("commit",) if self._record.kind in ("upgrade", "trial") else ("start", "verify", "commit")
+            )
+            if self._record.step not in may_finish or not self._is_still_starting():
                 message = f"The daemon or the host went down during the step {self._record.step}."
                 raise Failure.of("interrupted", message, "Run the command again.")
             self._start_and_verify()
@@ -64,7 +74,7 @@ class Transaction:
         except Exception as error:
             return self._undo(error)
 
-    def _resolve(self, resolve: Callable[[], Revision | None]) -> None:
+    def _resolve(self, resolve: Resolve) -> None:
         self._target = target = resolve()
         self._previous = previous = self._parts.units.running().get(self._record.group)
         self._note(
@@ -127,6 +137,11 @@ class Transaction:
             self._report(replace(finding, severity="warning", profile=target.profile))
         self._note(start_s=round(time.monotonic() - began, 2) if is_fresh else None)
 
+    def _try_out(self, trial: Trial | None) -> None:
+        if trial and self._target:
+            self._step("trial", "Trying it out")
+            self._report(*trial(self._target))
+
     def _commit(self) -> Switch:
         self._step("commit", "Committing")
         self._parts.store.commit(self._ended("done"), self._target)
@@ -138,14 +153,13 @@ class Transaction:
         self._report(*(it for it in self._parts.units.findings if it.profile == self._record.profile))
         return self._finish("done")
 
-    def _undo(self, error: Exception) -> Switch:
+    def _undo(self, error: Exception | None) -> Switch:
         is_disrupted = self._record.step in DISRUPTIVE_STEPS
-        self._report(*as_failure(error).findings)
+        self._report(*as_failure(error).findings if error else ())
         if not is_disrupted or (self._target and self._target == self._previous and self._is_left_running()):
             with contextlib.suppress(Failure):
                 self._parts.units.sync()
-            cause: Outcome = "failed" if is_disrupted else "refused"
-            return self._finish("cancelled" if isinstance(error, Cancelled) else cause)
+            return self._finish(_outcome(error, "failed" if is_disrupted else "refused"))
 
         self._note(step="undo")
         self._save_if_possible()
@@ -160,9 +174,7 @@ class Transaction:
                 Finding("rollback-failed", message, "Mend the cause above, then run `hostagent switch`.")
             )
             return self._finish("failed")
-        if self._previous:
-            return self._finish("rolled-back")
-        return self._finish("cancelled" if isinstance(error, Cancelled) else "failed")
+        return self._finish("rolled-back" if error and self._previous else _outcome(error, "failed"))
 
     def _withdraw_target(self) -> None:
         # After a reboot the unit may already be running the earlier revision again.
@@ -212,8 +224,10 @@ class Transaction:
         invocation, self._invocation = self._invocation, None
         if revision is None or invocation is None:
             return []
-        has_died = self._record.findings[-1].code == "start-failed"
-        diagnosis = diagnose(self._parts.journal.run_log(invocation), RUNTIMES[revision.runtime], has_died)
+        has_died = any(it.code == "start-failed" for it in self._record.findings[-1:])
+        diagnosis = diagnose(
+            self._parts.journal.run_log(invocation), RUNTIMES[revision.runtime], has_died, bool(revision.gpus)
+        )
         return [replace(finding, profile=revision.profile) for finding in diagnosis.findings]
 
     def _step(self, name: str, text: str, expected_s: float | None = None) -> None:
@@ -227,7 +241,7 @@ class Transaction:
     def _finish(self, outcome: Outcome) -> Switch:
         self._record = record = self._ended(outcome)
         self._save_if_possible()
-        write = log.info if outcome in ("done", "unchanged", "cancelled") else log.error
+        write = log.info if outcome in ("done", "unchanged", "measured", "cancelled") else log.error
         causes = " ".join(finding.message for finding in record.findings)
         write(
             record.kind,
@@ -280,3 +294,7 @@ class Transaction:
 
     def _is_installed(self, revision: Revision) -> bool:
         return self._parts.units.installed(revision.profile) == revision
+
+
+def _outcome(error: Exception | None, otherwise: Outcome) -> Outcome:
+    return "measured" if error is None else "cancelled" if isinstance(error, Cancelled) else otherwise

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from hostagent import __version__, locations
-from hostagent.cli import changes, memory, profiles, reports
+from hostagent.cli import bench, changes, memory, profiles, reports, upgrades
 from hostagent.cli.session import Session, command
 from hostagent.findings import Failure
 
@@ -37,5 +37,13 @@ def daemon(session: Session) -> None:
     run(session.locations)
 
 
-for each in (*changes.COMMANDS, *reports.COMMANDS, *profiles.COMMANDS, *memory.COMMANDS, daemon):
+for each in (
+    *changes.COMMANDS,
+    *reports.COMMANDS,
+    *profiles.COMMANDS,
+    *memory.COMMANDS,
+    *bench.COMMANDS,
+    *upgrades.COMMANDS,
+    daemon,
+):
     main.add_command(each)

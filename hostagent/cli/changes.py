@@ -5,8 +5,8 @@ from collections.abc import Callable
 import click
 
 from hostagent.cli import text
-from hostagent.cli.client import Json, failure_of
-from hostagent.cli.follow import Follower
+from hostagent.cli.client import Json
+from hostagent.cli.follow import follow
 from hostagent.cli.session import Session, command
 
 group_option = click.option("--group", metavar="GROUP", help="The group to act on.  [default: main]")
@@ -27,7 +27,7 @@ def switch(session: Session, **request: object) -> None:
     Without PROFILE, switches to the default of host.yaml. Ctrl-C undoes the switch; closing the
     terminal doesn't stop it.
     """
-    _operate(session, "switch", request, _show_dry_run if request["dry_run"] else _show_outcome)
+    _operate(session, "switch", request, _show_dry_run if request["dry_run"] else show_outcome)
 
 
 @command()
@@ -36,7 +36,7 @@ def switch(session: Session, **request: object) -> None:
 @force_option
 def rollback(session: Session, **request: object) -> None:
     """Go back to the revision that ran before this one."""
-    _operate(session, "rollback", request, _show_outcome)
+    _operate(session, "rollback", request, show_outcome)
 
 
 @command()
@@ -45,7 +45,7 @@ def rollback(session: Session, **request: object) -> None:
 @wait_option
 def stop(session: Session, **request: object) -> None:
     """Stop a group's model, and keep it from starting at boot."""
-    _operate(session, "stop", request, _show_outcome)
+    _operate(session, "stop", request, show_outcome)
 
 
 @command()
@@ -56,15 +56,11 @@ def pull(session: Session, **request: object) -> None:
 
 
 def _operate(session: Session, name: str, request: Json, show: Callable[[Json], None]) -> None:
-    follower = Follower(session.client)
-    result = follower.run(name, request)
-    if "group" not in result:
-        raise failure_of(result)
-    text.show_findings(follower.unshown(result), to_errors=True)
+    result = follow(session.client, name, request, expected_key="group")
     session.finish(result, show, result["exit_code"])
 
 
-def _show_outcome(result: Json) -> None:
+def show_outcome(result: Json) -> None:
     profile, previous, took = (
         result["profile"],
         result["previous_profile"],

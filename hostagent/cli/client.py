@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlencode
 
-from hostagent.exits import Exit
-from hostagent.findings import Failure, Finding, Invalid, Refused
+from hostagent.findings import Failure, Finding, Invalid, Refused, RolledBack, Unknown
 from hostagent.locations import Locations
 
 ANSWER_TIMEOUT_S = 180
@@ -81,5 +80,6 @@ class Client:
 
 
 def failure_of(answer: Json) -> Failure:
-    kind = {Exit.INVALID: Invalid, Exit.REFUSED: Refused}.get(answer["exit_code"], Failure)
+    kinds = (Invalid, Refused, RolledBack, Unknown)
+    kind = next((kind for kind in kinds if kind.exit_code == answer["exit_code"]), Failure)
     return kind(*(Finding(**finding) for finding in answer["findings"]))

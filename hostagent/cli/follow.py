@@ -8,19 +8,27 @@ import time
 from types import FrameType
 
 from hostagent.cli import live, text
-from hostagent.cli.client import Client, Json, NoDaemon
+from hostagent.cli.client import Client, Json, NoDaemon, failure_of
 from hostagent.exits import Exit
-from hostagent.findings import Failure
+from hostagent.findings import Failure, Unknown
 
 RECONNECT_S = 120
 POLL_S = 0.5
 
 
-class OutcomeUnknown(Failure):
-    exit_code = Exit.UNKNOWN
+def follow(client: Client, name: str, request: Json, expected_key: str, shows_findings: bool = True) -> Json:
+    """Runs an operation in the daemon. An answer without `expected_key` is a failure."""
+    follower = _Follower(client)
+    result = follower.run(name, request)
+    if expected_key not in result:
+        # After a restart of the daemon, only the switch's own record is left to report.
+        raise failure_of({**result, "exit_code": result["exit_code"] or Exit.UNKNOWN})
+    if shows_findings:
+        text.show_findings(follower.unshown(result), to_errors=True)
+    return result
 
 
-class Follower:
+class _Follower:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._operation: str | None = None
@@ -42,7 +50,11 @@ class Follower:
             signal.signal(signal.SIGINT, earlier_handler)
 
     def unshown(self, result: Json) -> list[Json]:
-        return [finding for finding in result["findings"] if finding not in self._shown]
+        return [
+            finding
+            for finding in result["findings"]
+            if not any(finding["message"].endswith(it["message"]) for it in self._shown)
+        ]
 
     def _stream(self, name: str, request: Json) -> Json:
         for event in self._client.stream(f"/v1/{name}", request):
@@ -79,9 +91,7 @@ class Follower:
                 deadline = time.monotonic() + RECONNECT_S
             time.sleep(POLL_S)
         message = "The daemon hasn't come back, so the outcome isn't known."
-        raise OutcomeUnknown.of(
-            "daemon-unreachable", message, "Start it; it then finishes or undoes the switch."
-        )
+        raise Unknown.of("daemon-unreachable", message, "Start it; it then finishes or undoes the switch.")
 
     def _interrupted(self, _signal: int, _frame: FrameType | None) -> None:
         if self._is_cancelled:

@@ -1,7 +1,9 @@
 """Shows an operation's steps as they happen, on standard error."""
 
+import contextlib
 import sys
 import time
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import click
@@ -87,6 +89,13 @@ class TerminalSteps(PlainSteps):
 
 def steps() -> PlainSteps:
     return TerminalSteps() if sys.stderr.isatty() else PlainSteps()
+
+
+@contextlib.contextmanager
+def shown_steps() -> Iterator[Callable[[str], None]]:
+    """For work that this process does itself."""
+    with contextlib.closing(steps()) as display:
+        yield lambda title: display.step({"text": title, "expected_s": None})
 
 
 def _title(event: Json) -> str:

@@ -123,7 +123,8 @@ def _show_history(result: Json) -> None:
 
 
 def _action(switch: Json) -> str:
-    return f"{switch['kind']} to {switch['profile']}" if switch["profile"] else f"stop {switch['group']}"
+    joint = " to" if switch["kind"] in ("switch", "rollback") else ""
+    return f"{switch['kind']}{joint} {switch['profile'] or switch['group']}"
 
 
 COMMANDS = (status, history, logs)

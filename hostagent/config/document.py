@@ -20,7 +20,7 @@ MAX_VALUES = 10_000
 MAX_EXPANDED_CHARACTERS = 2 * MAX_FILE_BYTES
 
 # Keys directly under these are the user's own names, so their spelling is kept.
-NAMED_BY_USER = {"env", "secrets", "groups"}
+NAMED_BY_USER = {"env", "secrets", "groups", "arguments"}
 
 PASTED_FROM_A_PAGE = (
     (r"^```", "This is a Markdown fence, not YAML.", "Remove the lines of backticks."),
@@ -172,7 +172,7 @@ class _Reader:
         while not isinstance(event := next(self.events), yaml.MappingEndEvent):
             if not isinstance(event, yaml.ScalarEvent):
                 raise self._error(event, "yaml-syntax", "A key must be plain text.", "Quote it.")
-            keeps_spelling = len(place) == 1 and place[0] in NAMED_BY_USER
+            keeps_spelling = place[-1:] and place[-1] in NAMED_BY_USER and place[:-1] != ("groups",)
             key = event.value if keeps_spelling else event.value.strip().lower().replace("-", "_")
             if key in entries:
                 message = f"{event.value} is set twice; the first is on line {self.lines[*place, key]}."

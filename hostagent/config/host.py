@@ -36,6 +36,24 @@ class Watch(Settings):
     release_timeout_s: values.Seconds = Field(default=60, alias="release_timeout")
 
 
+class JudgeSettings(Settings):
+    url: values.Url
+    model: values.Text
+    key_secret: values.Name | None = None
+    key_variable: values.Variable | None = None
+
+
+class QualitySettings(Settings):
+    sandbox_image: values.Text = "docker.io/library/python:3.13-slim"
+    judges: tuple[JudgeSettings, ...] = ()
+
+
+class Notify(Settings):
+    command: values.Command = ()
+    webhook: values.Url | None = None
+    webhook_secret: values.Name | None = None
+
+
 class Host(Settings):
     format: values.Format = values.FORMAT
     port: values.Port = 8000
@@ -45,6 +63,8 @@ class Host(Settings):
     gpus: tuple[DeclaredGpu, ...] = ()
     reserved: tuple[Reservation, ...] = ()
     watch: Watch = Field(default_factory=Watch)
+    quality: QualitySettings = Field(default_factory=QualitySettings)
+    notify: Notify = Field(default_factory=Notify)
     hub_token_secret: values.Name | None = None
 
     @property

@@ -109,6 +109,18 @@ class Draft(Settings):
     model_revision: HubRevision | None = None
 
 
+class UpgradeSettings(Settings):
+    auto: values.Switch = False
+    remeasure: values.Switch = False
+    max_slowdown: values.Loss = 0.05
+    max_capacity_loss: values.Loss = 0.05
+    when_unsure: Annotated[str, scalar(values.choice("rollback", "keep"))] = "rollback"
+    contexts: tuple[values.Tokens, ...] = ()
+    repeats: Annotated[int, scalar(values.whole_number(1, 1000))] = 6
+    output_tokens: Annotated[int, scalar(values.whole_number(2, 8192))] = 128
+    skip_tasks: tuple[values.Name, ...] = ()
+
+
 class Profile(Settings):
     format: values.Format = values.FORMAT
     description: values.Text | None = None
@@ -145,6 +157,7 @@ class Profile(Settings):
     health: HealthUrl | None = None
     probe: Annotated[str, scalar(values.choice("completion", "embedding", "health"))] | None = None
     start_timeout_s: values.Seconds | None = Field(None, alias="start_timeout")
+    upgrade: UpgradeSettings = Field(default_factory=UpgradeSettings)
 
     def container_name(self, profile_name: str) -> str:
         return self.container or f"model-{profile_name}"

@@ -72,11 +72,9 @@ def _explain(kind: type[Settings], document: Document, error: ErrorDetails) -> F
 
 
 def _keys_at(kind: type[Settings], place: tuple[str | int, ...]) -> list[str]:
-    if place:
-        annotation = kind.model_fields[str(place[0])].annotation
-        kind = next(
-            candidate
-            for candidate in (annotation, *get_args(annotation))
-            if isinstance(candidate, type) and issubclass(candidate, Settings)
-        )
+    # Positions in lists, and names that the user chose, lead to no other class.
+    for part in place:
+        if field := kind.model_fields.get(str(part)):
+            candidates = (field.annotation, *get_args(field.annotation))
+            kind = next((it for it in candidates if isinstance(it, type) and issubclass(it, Settings)), kind)
     return [field.alias or name for name, field in kind.model_fields.items()]

@@ -158,6 +158,14 @@ def parse_share(text: str) -> Share:
         raise BadValue(f"{quoted(text)} isn't a share of a GPU.", fix) from None
 
 
+def parse_loss(text: str) -> float:
+    if (found := re.fullmatch(rf"{_NUMBER}\s*(%?)", text.strip())) and 0 < (
+        part := float(found[1]) / (100 if found[2] else 1)
+    ) < 1:
+        return part
+    raise BadValue(f"{quoted(text)} isn't a part of the whole.", "Write it like 5% or 0.05.")
+
+
 def parse_seconds(text: str) -> int:
     found = re.fullmatch(rf"{_NUMBER}\s*([a-z]*)", text.strip().lower())
     if found and found[2] in _SECONDS and 1 <= (seconds := float(found[1]) * _SECONDS[found[2]]) <= 10**8:
@@ -218,6 +226,13 @@ Switch = Annotated[bool, scalar(parse_switch)]
 Tokens = Annotated[int, scalar(parse_tokens)]
 Size = Annotated[int, scalar(parse_size)]
 GpuShare = Annotated[Share, scalar(parse_share)]
+Loss = Annotated[float, scalar(parse_loss)]
+Url = Annotated[
+    str,
+    scalar(
+        matching(r"https?://[^\s@/]+(/\S*)?", "a URL", "Write it like https://host/v1, with no password.")
+    ),
+]
 Seconds = Annotated[int, scalar(parse_seconds)]
 Port = Annotated[int, scalar(whole_number(1, 65535))]
 GpuCount = Annotated[int, scalar(whole_number(1, MAX_GPUS))]

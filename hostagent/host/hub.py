@@ -129,6 +129,11 @@ class Hub:
             ]
         return Model(listing.reference, tuple(files), listing.entry, listing.repository, listing.commit)
 
+    def absent(self, listing: Listing) -> list[Path]:
+        """The links that a download would add for content that isn't here yet."""
+        files = (file for file in listing.files if not file.sha256 or not self._blob(listing, file).exists())
+        return [link for file in files if not (link := self._snapshot(listing, file)).exists()]
+
     def headers(self, listing: Listing) -> dict[str, RemoteFile]:
         """The files, for reading parts of them without a download."""
         return {

@@ -16,11 +16,20 @@ from hostagent.findings import Refused
 from hostagent.locations import Locations
 from hostagent.quadlet import PROFILE_LABEL
 from hostagent.revision import Image
+from hostagent.sizes import MIB
 
 TIMEOUT_S = 120
 # Unpacking a large layer reports no progress.
 PULL_SILENCE_S = 1800
 QUERY_TIMEOUT_S = 60
+# For code that a model wrote.
+CONFINEMENT = {
+    "user": "65534",
+    "read_only_filesystem": True,
+    "no_new_privileges": True,
+    "cap_drop": ["ALL"],
+    "resource_limits": {"memory": {"limit": 512 * MIB}, "pids": {"limit": 32}},
+}
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,28 @@ class Podman:
             if f"{repository}:{(tag := f'hostagent-{image.id[:12]}')}" not in stored.tags:
                 stored.tag(repository, tag)
 
+    def point_tag_at(self, image: Image) -> None:
+        """Makes the tag in the image's reference name it."""
+        if "/" in image.reference and "@" not in image.reference:
+            with self._explained(f"tag {image.reference}"):
+                self._client.images.get(str(image.id)).tag(image.repository, image.tag or "latest")
+
+    def size_bytes(self, image: Image) -> int:
+        with self._explained(f"look up {image.reference}"):
+            return int(self._client.images.get(str(image.id)).attrs["Size"])
+
+    def remove(self, image_id: str, reference: str) -> None:
+        """Takes off hostagent's tag and the one that it pulled. Anyone else's tag keeps the image here."""
+        with self._explained(f"remove {reference}"), contextlib.suppress(ImageNotFound):
+            pulled = (reference, f"{reference}:latest")
+            tags = self._client.images.get(image_id).tags
+            for name in (
+                [it for it in tags if it in pulled or it.endswith(f":hostagent-{image_id[:12]}")]
+                if tags
+                else [image_id]
+            ):
+                self._client.images.remove(name)
+
     def pull(self, reference: str, report: Callable[[int, int], None]) -> Image:
         layers: dict[str, tuple[int, int]] = {}
         with self._explained(f"pull {reference}", "image-missing"), self._connect(PULL_SILENCE_S) as client:
@@ -78,7 +109,9 @@ class Podman:
             "image-missing", f"Pulling {reference} left no image.", f"Try `podman pull {reference}`."
         )
 
-    def output_of(self, image: Image, entrypoint: Sequence[str], args: Sequence[str]) -> str:
+    def output_of(
+        self, image: Image, entrypoint: Sequence[str], args: Sequence[str], is_untrusted: bool = False
+    ) -> str:
         """Runs a short command with no network, GPU or mounts."""
         specification = {
             "image": image.id,
@@ -86,9 +119,10 @@ class Podman:
             "entrypoint": list(entrypoint) or None,
             "netns": {"nsmode": "none"},
             "timeout": QUERY_TIMEOUT_S,
-            "log_configuration": {"driver": "k8s-file"},
+            "log_configuration": {"driver": "k8s-file", "size": MIB},
+            **(CONFINEMENT if is_untrusted else {}),
         }
-        with self._explained(f"ask {image.reference} for its version"):
+        with self._explained(f"run {image.reference}"):
             # The package's own `create` has no way to set a timeout.
             response = self._client.api.post("/containers/create", data=json.dumps(specification))
             response.raise_for_status()

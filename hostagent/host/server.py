@@ -2,9 +2,9 @@
 
 import http.client
 import json
-import re
 from typing import Any
 
+from hostagent.bench.endpoint import metric
 from hostagent.findings import Failure
 from hostagent.revision import Revision
 from hostagent.runtimes.base import ActivityMetrics
@@ -14,8 +14,8 @@ from hostagent.sizes import MIB
 HEALTH_TIMEOUT_S = 3
 # A first request may still compile kernels.
 FIRST_TOKEN_TIMEOUT_S = 180
-# llama-server answers 500 if its only token is half a character, so this invites a digit.
-PROMPT = "1, 2, 3,"
+# llama-server answers 500 if its only token is half a character, so this invites an English word.
+PROMPT = "The"
 MAX_ANSWER_BYTES = 4 * MIB
 
 
@@ -32,13 +32,7 @@ class Servers:
     ) -> tuple[float, float]:
         """How many requests are running, and a sum that grows while they progress."""
         text = _request(revision, "/metrics", api_key, timeout_s=HEALTH_TIMEOUT_S).decode(errors="replace")
-
-        def total(name: str) -> float:
-            return sum(
-                map(float, re.findall(rf"^{name}(?:{{.*}})? (\d+(?:\.\d+)?(?:e\+\d+)?)$", text, re.MULTILINE))
-            )
-
-        return total(metrics.running), sum(map(total, metrics.counters))
+        return metric(text, metrics.running) or 0, sum(metric(text, name) or 0 for name in metrics.counters)
 
     def verify(self, revision: Revision, api_key: str | None) -> None:
         """A health check runs no inference, so a model server must also produce something."""

@@ -26,6 +26,7 @@ class Demand:
     measurement: Measurement | None = None
     findings: tuple[Finding, ...] = ()
     """From reading its models."""
+    advice: tuple[Finding, ...] = ()
 
     @functools.cached_property
     def totals(self) -> list[int] | None:

@@ -73,7 +73,7 @@ def describe(card: Card) -> str:
 
 
 def _verdict(demand: Demand, fits: bool | None, max_context: int | None, findings: list[Finding]) -> Verdict:
-    named = tuple(replace(finding, profile=demand.profile) for finding in findings)
+    named = tuple(replace(finding, profile=demand.profile) for finding in (*findings, *demand.advice))
     return Verdict(demand, False if has_error(findings) else fits, max_context, named)
 
 

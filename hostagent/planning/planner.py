@@ -21,7 +21,13 @@ Measurements = Callable[[str], Measurement | None]
 def measurement_key(revision: Revision, reading: Reading) -> str:
     """A measurement holds for one revision, on these very cards, under this driver."""
     found = (cards.find(reading.cards, gpu) for gpu in revision.gpus)
-    return " ".join([revision.id, str(reading.driver), *(str(card and card.uuid) for card in found)])
+    return " ".join(
+        [
+            revision.id,
+            str(reading.driver if revision.gpus else None),
+            *(str(card and card.uuid) for card in found),
+        ]
+    )
 
 
 class Planner:
@@ -74,4 +80,5 @@ class Planner:
             state=state,
             measurement=self._measurements(measurement_key(revision, self.reading)),
             findings=tuple(findings),
+            advice=tuple(runtime.advice(workload)),
         )

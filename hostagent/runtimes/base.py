@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple
 from hostagent.config.folder import Mistake
 from hostagent.config.profile import ModelReference, Profile
 from hostagent.config.values import Share
+from hostagent.findings import Finding
 from hostagent.memory.needs import Sizing, Unsized
 from hostagent.memory.shape import Shape
 from hostagent.runtimes.causes import Cause
@@ -20,7 +21,7 @@ CACHE_FOLDER = "/cache"
 SHARED_KEYS = frozenset(
     {"format", "description", "runtime", "image", "container", "group", "gpus", "gpu_memory"}
     | {"entrypoint", "args", "env", "secrets", "volumes", "network", "selinux_label", "shm_bytes"}
-    | {"probe", "start_timeout_s"}
+    | {"probe", "start_timeout_s", "upgrade"}
 )
 MODEL_KEYS = frozenset(
     {"model", "model_revision", "quantization", "served_name", "context", "slots", "kv_cache_dtype", "draft"}
@@ -96,6 +97,9 @@ class ActivityMetrics(NamedTuple):
     running: str
     counters: tuple[str, ...]
     """They grow while the server works."""
+    generated: str
+    drafted: str | None = None
+    accepted: str | None = None
 
 
 class Runtime(ABC):
@@ -144,6 +148,24 @@ class Runtime(ABC):
 
     def read_release(self, tag: str, output: str) -> Release:
         return self.release_of_tag(tag)
+
+    def flags_query(self, entrypoint: Sequence[str]) -> tuple[Sequence[str], Sequence[str]] | None:
+        """An entrypoint and arguments that print the flags that the server takes."""
+        return None
+
+    def read_flags(self, output: str) -> set[str]:
+        lines = (line for line in output.splitlines() if "has been removed" not in line)
+        # Only a line's leading flags: a description may mention others.
+        heads = (found[0] for line in lines if (found := re.match(r"(--?[\w-]+,? *)+", line)))
+        return {flag for head in heads for flag in re.findall(r"--?[\w-]+", head)}
+
+    def asked_backend(self, args: Sequence[str], env: Mapping[str, str]) -> str | None:
+        """The attention backend that these settings ask for, as the log would name it."""
+        return None
+
+    def advice(self, workload: Workload) -> Iterator[Finding]:
+        """Settings that are valid, but likely not what was meant."""
+        yield from ()
 
     def review(self, profile: Profile) -> Iterator[Mistake]:
         for key in sorted(profile.model_fields_set - SHARED_KEYS - self.keys):

@@ -50,7 +50,9 @@ class Diagnosis:
         }
 
 
-def diagnose(log: Iterable[str], runtime: Runtime | None = None, has_died: bool = False) -> Diagnosis:
+def diagnose(
+    log: Iterable[str], runtime: Runtime | None = None, has_died: bool = False, wants_gpu: bool = True
+) -> Diagnosis:
     lines = last_run(log)
     runtime = runtime or _author(lines)
     ready = runtime and runtime.log_marks and runtime.log_marks.ready
@@ -63,7 +65,7 @@ def diagnose(log: Iterable[str], runtime: Runtime | None = None, has_died: bool 
     else:
         findings = [cause] if (cause := known_cause(since_ready, causes)) else []
     facts = runtime.read_log(lines) if runtime else Facts()
-    if facts.found_no_gpu:
+    if facts.found_no_gpu and wants_gpu:
         findings.append(on_cpu("The server found no usable GPU, and runs on the CPU."))
     return Diagnosis(runtime.name if runtime else None, facts, bool(ready_at), tuple(findings))
 

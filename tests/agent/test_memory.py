@@ -71,7 +71,7 @@ def watch(host):
     watchers = {}
 
     def look(times=7):
-        watcher = watchers.setdefault(id(host.parts), Watcher(host.parts))
+        watcher = watchers.setdefault(id(host.parts), Watcher(host.parts, remeasure=None))
         for now in itertools.islice(clock, times):
             watcher.look(now, now)
         return sorted(episode.finding.code for episode in host.parts.store.open_episodes())

@@ -11,7 +11,7 @@ from tests import samples
 from tests.machine.vm import free_port
 from tests.samples import codes
 
-STEPS = ["check", "stage", *(step for step in DISRUPTIVE_STEPS if step not in ("undo", "release"))]
+STEPS = ["check", "stage", *(step for step in DISRUPTIVE_STEPS if step not in ("undo", "release", "trial"))]
 
 
 class Killed(BaseException):
@@ -79,7 +79,7 @@ def test_a_server_that_dies_or_gives_no_token_is_rolled_back(host, target, flag,
 
 def test_when_the_old_model_fails_too_both_causes_are_given(host):
     host.write(b={"args": ["--die"]})
-    host.systemd.broken.add("model@a.service")
+    host.systemd.broken.add("Model a ")
     result = host.ask("switch", "b")
     assert result["exit_code"] == 1
     causes = [finding["profile"] for finding in result["findings"] if finding["code"] == "bad-argument"]

@@ -35,7 +35,7 @@ def install(machine):
         f"""
         cd /{SITE_PACKAGES}/share/hostagent
         install -D -m 644 hostagent.sysusers /etc/sysusers.d/hostagent.conf && systemd-sysusers
-        cp units/hostagent.* /etc/systemd/system/
+        cp units/hostagent* /etc/systemd/system/
         systemctl enable --now hostagent.service
         sync
         """

@@ -53,6 +53,26 @@ class Operator:
         assert any(until in line for line in command.stderr), command.stdout.read()
         return command
 
+    def start_registry(self):
+        self.run(
+            "systemctl is-active registry || systemd-run --unit registry docker-registry serve "
+            "/etc/docker/registry/config.yml"
+        )
+        self.eventually("curl -s 127.0.0.1:5000")
+
+    def publish(self, base, tag, *variables):
+        """Moves a tag in the registry to the base image with these variables, and keeps no copy."""
+        changes = shlex.join(f"--change=ENV {variable}" for variable in variables)
+        self.run(
+            f"""
+            podman create --name draft {base} true
+            podman commit --quiet {changes} draft localhost/draft
+            podman push --quiet --compression-level=1 localhost/draft {tag}
+            podman rm draft; podman rmi localhost/draft
+            """,
+            timeout_s=900,
+        )
+
     def http(self, path, body=None, port=PORT):
         data = ["--json", json.dumps(body)] if body else []
         return json.loads(self.run(shlex.join(["curl", "-sSf", *data, f"127.0.0.1:{port}{path}"])).stdout)

@@ -5,6 +5,8 @@ A server whose arguments have --die fails to start, and one with --mute starts b
 """
 
 import re
+import subprocess
+import sys
 from concurrent.futures import Future
 from dataclasses import replace
 
@@ -43,7 +45,7 @@ class Systemd:
             raise Failure.of("systemd-error", f"{unit} may not be started.", "")
         for rival in re.findall(r"Conflicts=(.*)", text):
             self.running.pop(rival, None)
-        if "--die" in text or unit in self.broken:
+        if any(mark in text for mark in ("--die", *self.broken)):
             self.logs[unit] = [f"error: invalid argument: --die ({unit})"]
             return _finished("failed")
         self.running.setdefault(unit, text)
@@ -96,6 +98,7 @@ class Podman:
         self.storage = storage
         self.images = {}
         self.registry = {}
+        self.outputs = {}
 
     def find(self, reference):
         image_id = reference if reference in self.images.values() else self.images.get(reference)
@@ -111,8 +114,24 @@ class Podman:
     def keep(self, image):
         self.images[image.id] = image.id
 
-    def output_of(self, image, entrypoint, args):
-        return ""
+    def point_tag_at(self, image):
+        self.images[image.reference] = image.id
+
+    def secret(self, name):
+        raise Refused.of("secret-missing", f"There is no secret {name}.", "")
+
+    def size_bytes(self, image):
+        return 10
+
+    def remove(self, image_id, reference):
+        self.images = {name: it for name, it in self.images.items() if it != image_id}
+
+    def output_of(self, image, entrypoint, args, is_untrusted=False):
+        if is_untrusted:
+            # Only ever the stand-in server's own, fixed answers.
+            result = subprocess.run([sys.executable, *args], capture_output=True, text=True)
+            return result.stdout + result.stderr
+        return self.outputs.get(image.id, "")
 
     def containers(self):
         return []

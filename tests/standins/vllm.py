@@ -1,61 +1,136 @@
 #!/usr/bin/python3
 """Stands in for `vllm serve`. Its log lines follow vLLM 0.28's source.
 
-It holds its share of the GPU through its process name, which the stand-in for NVML reads. STANDIN_GPU_MIB
-is the card's size, STANDIN_KV_TOKENS a file with the cache's size, and STANDIN_GATE a file to wait for.
+Variables that begin with STANDIN_ give it its traits:
+  GPU_MIB      the card's size; it holds its share through its process name, which NVML's stand-in reads
+  KV_TOKENS    a file with the cache's size
+  GATE         a file to wait for
+  BACKEND      what it picks when not told
+  SLOW_ABOVE   a prompt length beyond which it decodes at a third of its speed
+  NO_TOOLS     it writes tool calls as text
+  DIE          it doesn't start
 """
 
 import argparse
 import json
 import os
+import sys
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-parser = argparse.ArgumentParser()
-parser.add_argument("command", choices=["serve"])
-parser.add_argument("model")
-for flag in ("--host", "--port", "--served-model-name", "--max-model-len", "--shutdown-timeout"):
-    parser.add_argument(flag)
-parser.add_argument("--gpu-memory-utilization", type=float, default=0.92)
-options = parser.parse_args()
+CODE = "import itertools\ndef runs(text):\n    return [(c, len(list(g))) for c, g in itertools.groupby(text)]"
+ANSWERS = {
+    "Mira": '```json\n{"city": "Lisbon", "name": "Mira", "age": 34}\n```',
+    "crates": "<think>408</think>408 - 135 + 48 = 321\n**Answer:** 321",
+    "runs(text)": f"```python\n{CODE}\n```",
+    "backup": "Answer: 11:20",
+    "planet": "Jupiter is the largest planet.",
+    "essay": " ".join(f"word{number}" for number in range(500)),
+}
 
 
-def log(source, message):
-    print(f"(EngineCore pid=2) INFO {time.strftime('%m-%d %H:%M:%S')} [{source}] {message}", flush=True)
+class Server(ThreadingHTTPServer):
+    def __init__(self, address, name, traits, token_s=0.05):
+        super().__init__(address, Handler)
+        self.name, self.traits, self.token_s = name, traits, token_s
+        self.answers, self.prompts, self.generated = dict(ANSWERS), [], 0
+        self.refusal = lambda request: None
+
+    def handle_error(self, request, address):
+        """A client may hang up."""
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.send_response(200)
-        self.end_headers()
-        name = options.served_model_name
-        self.wfile.write(
-            json.dumps({"model": name, "data": [{"id": name}], "usage": {"completion_tokens": 1}}).encode()
+        if self.path == "/metrics":
+            return self.send(f'vllm:generation_tokens_total{{engine="0"}} {self.server.generated}.0\n')
+        name = self.server.name
+        return self.send(
+            {"model": name, "data": [{"id": name, "max_model_len": 4096}], "usage": {"completion_tokens": 1}}
         )
 
     def do_POST(self):
-        self.rfile.read(int(self.headers["Content-Length"]))
-        self.do_GET()
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if status := self.server.refusal(request):
+            return self.send({"error": "refused"}, status)
+        if "messages" not in request:
+            return self.do_GET()
+        self.server.prompts.append(prompt := request["messages"][0]["content"])
+        if request.get("stream"):
+            return self.stream(len(prompt.split()) * 5 // 4 + 20, request["max_tokens"])
+        message = {
+            "content": next((text for word, text in self.server.answers.items() if word in prompt), "?")
+        }
+        if "tools" in request and "NO_TOOLS" not in self.server.traits():
+            message["tool_calls"] = [{"function": {"name": "get_weather", "arguments": '{"city": "Oslo"}'}}]
+        return self.send({"choices": [{"message": message}]})
+
+    def stream(self, prompt_tokens, tokens):
+        """Two tokens a chunk, as under speculation."""
+        is_slow = prompt_tokens > int(self.server.traits().get("SLOW_ABOVE", 10**9))
+        time.sleep(self.server.token_s * (8 + prompt_tokens / 200))
+        self.send("")
+        for _ in range(tokens // 2):
+            self.wfile.write(b'data: {"choices": [{"delta": {"content": "a b"}}]}\n\n')
+            time.sleep(2 * self.server.token_s * (3 if is_slow else 1))
+        self.server.generated += tokens
+        usage = {"prompt_tokens": prompt_tokens, "completion_tokens": tokens}
+        self.wfile.write(f"data: {json.dumps({'choices': [], 'usage': usage})}\n\ndata: [DONE]\n\n".encode())
+
+    def send(self, body, status=200):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
+
+    def log_message(self, *_):
+        pass
 
 
-json.loads(Path(options.model, "config.json").read_text())
-log("core.py:115", f"Initializing a V1 LLM engine (v0.28.0) with config: model='{options.model}'")
-log(
-    "cuda.py:334",
-    "Using FLASH_ATTN attention backend out of potential backends: ['FLASH_ATTN', 'FLASHINFER'].",
-)
-log("gpu_model_runner.py:5515", "Model loading took 3.0 GiB memory and 1.0 seconds")
-while not Path(os.environ.get("STANDIN_GATE", "/")).exists():
-    time.sleep(0.1)
-Path("/proc/self/comm").write_text(
-    f"gpu:0:{int(int(os.environ['STANDIN_GPU_MIB']) * options.gpu_memory_utilization)}"
-)
-tokens = int(Path(os.environ["STANDIN_KV_TOKENS"]).read_text())
-log("gpu_worker.py:578", f"Available KV cache memory: {tokens * 32768 / 2**30:.2f} GiB")
-log(
-    "kv_cache_utils.py:1869",
-    f"GPU KV cache size: {tokens:,} tokens, Maximum concurrency for 4,096 tokens per request: 1.00x",
-)
-print("INFO:     Application startup complete.", flush=True)
-ThreadingHTTPServer((options.host, int(options.port)), Handler).serve_forever()
+def start_log(backend, asked_backend, kv_tokens):
+    automatic = f"Using {backend} attention backend out of potential backends: ['{backend}', 'TRITON_ATTN']."
+    lines = [
+        "Initializing a V1 LLM engine (v0.28.0) with config: model='m'",
+        f"Using AttentionBackendEnum.{asked_backend} backend." if asked_backend else automatic,
+        "Model loading took 3.0 GiB memory and 1.0 seconds",
+        f"Available KV cache memory: {kv_tokens * 32768 / 2**30:.2f} GiB",
+        f"GPU KV cache size: {kv_tokens:,} tokens, Maximum concurrency for 4,096 tokens per request: 1.00x",
+    ]
+    return [f"(EngineCore pid=2) INFO 12-25 10:00:00 [core.py:115] {line}" for line in lines]
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("command", choices=["serve"])
+    parser.add_argument("model")
+    for flag in (
+        "host",
+        "port",
+        "served-model-name",
+        "max-model-len",
+        "shutdown-timeout",
+        "attention-backend",
+    ):
+        parser.add_argument(f"--{flag}")
+    parser.add_argument("--gpu-memory-utilization", type=float, default=0.92)
+    options = parser.parse_args()
+    traits = {
+        name.removeprefix("STANDIN_"): it for name, it in os.environ.items() if name.startswith("STANDIN_")
+    }
+
+    json.loads(Path(options.model, "config.json").read_text())
+    if "DIE" in traits:
+        sys.exit("RuntimeError: The NVIDIA driver on your system is too old (found version 12080).")
+    while not Path(traits["GATE"]).exists():
+        time.sleep(0.1)
+    Path("/proc/self/comm").write_text(
+        f"gpu:0:{int(int(traits['GPU_MIB']) * options.gpu_memory_utilization)}"
+    )
+    kv_tokens = int(Path(traits["KV_TOKENS"]).read_text())
+    print(*start_log(traits.get("BACKEND", "FLASHINFER"), options.attention_backend, kv_tokens), sep="\n")
+    print("INFO:     Application startup complete.", flush=True)
+    Server((options.host, int(options.port)), options.served_model_name, lambda: traits).serve_forever()
+
+
+if __name__ == "__main__":
+    main()

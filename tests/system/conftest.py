@@ -1,6 +1,7 @@
 import pytest
 
 from tests.machine.disk import disk
+from tests.machine.gpu import install_gpu
 from tests.machine.install import install
 from tests.machine.operator import Operator, llama
 from tests.machine.vm import Machine
@@ -22,3 +23,8 @@ def host(operator):
     if operator.active() != ["a"] or operator.boot_choices() != ["a"]:
         operator.hostagent("switch", "a", "--wait")
     return operator
+
+
+@pytest.fixture(scope="session")
+def gpu(operator):
+    install_gpu(operator)

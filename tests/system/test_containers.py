@@ -60,25 +60,13 @@ def test_a_server_with_an_api_key_is_verified_with_it_on_the_host_s_network(host
 
 def test_a_moved_tag_changes_nothing_until_a_switch_and_a_rollback_survives_a_prune(host):
     tag = "localhost:5000/sidecar:nightly"
-
-    def publish(edition):
-        host.run(
-            f"""
-            podman create --name draft {PYTHON_IMAGE} true
-            podman commit --quiet --change 'ENV EDITION={edition}' draft localhost/draft
-            podman push --quiet --compression-level=1 localhost/draft {tag}
-            podman rm draft; podman rmi localhost/draft
-            """
-        )
-
-    host.run("systemd-run --unit registry docker-registry serve /etc/docker/registry/config.yml")
-    host.eventually("curl -s 127.0.0.1:5000")
-    publish("first")
+    host.start_registry()
+    host.publish(PYTHON_IMAGE, tag, "EDITION=first")
     host.write_profile("nightly", sidecar(image=tag))
     host.hostagent("switch", "nightly")
     assert "Image=localhost:5000/sidecar@sha256:" in host.hostagent("render", "nightly")["unit"]
 
-    publish("second")
+    host.publish(PYTHON_IMAGE, tag, "EDITION=second")
     assert codes(host.hostagent("pull", "nightly")) == ["revision-pending"]
     host.run("systemctl restart model@nightly")
     assert host.http("/")["env"]["EDITION"] == "first"

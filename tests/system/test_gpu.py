@@ -1,72 +1,21 @@
 """The budget and the watch on real systemd and Podman, with stand-ins for NVML and vLLM."""
 
-import json
-from pathlib import Path
-
 import pytest
 
 from hostagent.sizes import GIB, MIB
-from tests.checkpoints import known_model, safetensors_header
-from tests.machine.images import PYTHON_IMAGE
+from tests.machine.gpu import CARD, vllm
 from tests.machine.operator import llama
 from tests.samples import codes
-from tests.standins import nvml
 
 pytestmark = pytest.mark.system
 
-CARD = "gpu 24500 500\nscan\n"
-CDI = {
-    "cdiVersion": "0.5.0",
-    "kind": "nvidia.com/gpu",
-    "devices": [{"name": "0", "containerEdits": {"env": ["GPU=0"]}}],
-}
-
-
-def vllm(fraction, **settings):
-    return {
-        **{
-            "runtime": "vllm",
-            "image": "localhost/vllm:latest",
-            "model": "/srv/models/small",
-            "context": "4k",
-        },
-        "gpu_memory": fraction,
-        "env": {
-            "STANDIN_GPU_MIB": 24000,
-            "STANDIN_KV_TOKENS": "/shared/tokens",
-            "STANDIN_GATE": "/shared/gate",
-        },
-        "volumes": ["/srv/shared:/shared:ro"],
-        **settings,
-    }
-
 
 @pytest.fixture(scope="module")
-def host(operator):
+def host(operator, gpu):
     """Serves `primary`, which takes 0.6 of the GPU."""
-    write = operator.machine.write
-    write(f"/usr/lib/x86_64-linux-gnu/{nvml.NAME}", nvml.library().read_bytes())
-    write("/srv/nvml", CARD)
-    write(
-        "/etc/systemd/system/hostagent.service.d/nvml.conf", "[Service]\nEnvironment=STANDIN_NVML=/srv/nvml\n"
-    )
-    write("/etc/cdi/nvidia.json", json.dumps(CDI))
-    write("/srv/image/usr/bin/vllm", Path(nvml.__file__).with_name("vllm.py").read_bytes(), mode="755")
-    write("/srv/image/usr/lib/python3.13/vllm-0.28.0.dist-info/METADATA", "Name: vllm\nVersion: 0.28.0\n")
-    write("/srv/shared/tokens", "200000")
-    config, size = known_model("llama-3.2-1b")
-    write("/srv/models/small/config.json", json.dumps(config))
-    write("/srv/models/small/model.safetensors", safetensors_header({"w": ("BF16", size)}))
+    operator.machine.write("/srv/nvml", CARD)
     operator.write_profile("host", {"groups": {"side": {"port": 8001}}, "watch": {"interval": "2s"}})
     operator.write_profile("primary", vllm(0.6))
-    operator.run(
-        f"""
-        truncate -s +{size} /srv/models/small/model.safetensors; touch /srv/shared/gate
-        podman create --name draft {PYTHON_IMAGE} true; podman cp /srv/image/. draft:/
-        podman commit --quiet draft localhost/vllm:latest; podman rm draft
-        systemctl daemon-reload; systemctl restart hostagent
-        """
-    )
     operator.hostagent("switch", "primary", "--wait")
     yield operator
     operator.hostagent("stop", "--group", "side")
@@ -86,7 +35,7 @@ def test_a_start_is_attributed_by_cgroup_and_measured(host):
     assert [(it["profile"], it["used_bytes"]) for it in status["gpus"][0]["processes"]] == [
         ("primary", 14400 * MIB)
     ]
-    assert host.hostagent("diagnose")["attention_backend"] == "flash_attn"
+    assert host.hostagent("diagnose")["attention_backend"] == "flashinfer"
 
 
 def test_an_overclaim_is_refused_and_servers_that_share_the_gpu_start_in_turn(host):

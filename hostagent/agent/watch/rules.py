@@ -13,8 +13,9 @@ from hostagent.memory.budget import Budget
 from hostagent.memory.cards import Card, Reading
 from hostagent.memory.demand import Demand
 from hostagent.memory.verdict import describe, overclaim
-from hostagent.records import Start
+from hostagent.records import Baseline, Start
 from hostagent.revision import Revision
+from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.diagnosis import on_cpu
 from hostagent.sizes import MIB, format_bytes
 
@@ -27,7 +28,14 @@ XID_LINGERS_S = 24 * 3600
 # These blame a program, not the card: an illegal instruction or address, or a process ended mid-work.
 APPLICATION_XIDS = {13, 31, 43, 45}
 NEEDS_MEMORY_READING = ("gpu-headroom-low", "gpu-stranger", "memory-left-behind", "above-claim")
-NEEDS_NVML = (*NEEDS_MEMORY_READING, "gpu-overclaimed", "gpu-lost", "gpu-ecc-errors", "memory-growing")
+NEEDS_NVML = (
+    *NEEDS_MEMORY_READING,
+    "gpu-overclaimed",
+    "gpu-lost",
+    "gpu-ecc-errors",
+    "memory-growing",
+    "baseline-stale",
+)
 
 Observations = Iterator[Sighting | Unsure]
 
@@ -45,6 +53,7 @@ class Server:
     recent_crashes: int = 0
     growth_bytes: int | None = 0
     start: Start | None = None
+    stale_baseline: Baseline | None = None
 
 
 @dataclass(frozen=True)
@@ -71,7 +80,7 @@ def observe(scene: Scene) -> Observations:
         finding = Finding("gpu-xid", f"GPU {xid.gpu} reported Xid {xid.number}.", fix, severity)
         yield Sighting(finding, f"{xid.gpu}/{xid.number}", looks_to_open=1, lingers_s=XID_LINGERS_S)
     for server in scene.servers:
-        for it in (*_server_health(server), *_server_memory(server, scene)):
+        for it in (*_server_health(server), *_server_setup(server, scene), *_server_memory(server, scene)):
             yield _about(it, server) if isinstance(it, Sighting) else it
 
 
@@ -164,6 +173,41 @@ def _server_health(server: Server) -> Observations:
     elif server.is_ready and server.is_stalled:
         message = f"{name} has requests running, but has made no progress for {STALL_S // 60} minutes."
         yield Sighting(Finding("not-answering", message, f"Restart it: systemctl restart model@{name}"), name)
+
+
+def _server_setup(server: Server, scene: Scene) -> Observations:
+    """What really runs, against what was asked for and what ran before."""
+    revision, start = server.revision, server.start
+    name = revision.profile
+    yield from (Sighting(it, name, looks_to_open=1) for it in server.demand.advice if it.severity != "info")
+    if baseline := server.stale_baseline:
+        change = (
+            f"The driver went from {baseline.driver} to {scene.reading.driver}"
+            if baseline.driver != scene.reading.driver
+            else "The cards have changed"
+        )
+        fix = "The next upgrade measures again; with upgrade.remeasure, the daemon does when it is idle."
+        yield Sighting(Finding("baseline-stale", f"{change} since {name} was measured.", fix, "info"), name)
+    if start is None:
+        yield from (Unsure(code, name) for code in ("backend-mismatch", "backend-changed", "backend-unknown"))
+        return
+    asked, found = (
+        RUNTIMES[revision.runtime].asked_backend(revision.args, dict(revision.env)),
+        start.facts.attention_backend,
+    )
+    if found is None and (expected := asked or start.earlier_backend):
+        message = f"{name}'s log doesn't say whether it uses the attention backend {expected}."
+        finding = Finding("backend-unknown", message, "Check its speed: hostagent bench run", "warning")
+    elif asked and found != asked:
+        message = f"{name} asks for the attention backend {asked}, but uses {found}."
+        finding = Finding("backend-mismatch", message, "Set attention_backend, and read the server's log.")
+    elif not asked and start.earlier_backend not in (None, found):
+        message = f"{name} uses the attention backend {found}; its last start had {start.earlier_backend}."
+        fix = f"Measure both: hostagent bench run --vary attention_backend={start.earlier_backend},{found}"
+        finding = Finding("backend-changed", message, fix, "warning")
+    else:
+        return
+    yield Sighting(finding, name, looks_to_open=1)
 
 
 def _server_memory(server: Server, scene: Scene) -> Observations:

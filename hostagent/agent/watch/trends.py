@@ -22,6 +22,7 @@ class Trends:
         self._floors: deque[tuple[int, int]] = deque(maxlen=GROWTH_STEPS + 1)
         self._progress: tuple[float, float] | None = None
         self._saw_start = False
+        self._last_work: tuple[float, float] | None = None
         self.is_stalled = False
 
     def note_restarts(self, restarts: int, now: float) -> None:
@@ -52,7 +53,12 @@ class Trends:
         is_steady = all(later > earlier for earlier, later in itertools.pairwise(floors))
         return floors[-1] - floors[0] if is_steady and floors[-1] - floors[0] >= LEAST_GROWTH_BYTES else 0
 
+    def idle_s(self, now: float) -> float:
+        return now - self._last_work[1] if self._last_work else 0
+
     def note_activity(self, running: float, work_done: float, now: float) -> None:
+        if running or self._last_work is None or self._last_work[0] != work_done:
+            self._last_work = (work_done, now)
         if not running or self._progress is None or self._progress[0] != work_done:
             self._progress = (work_done, now) if running else None
         self.is_stalled = self._progress is not None and now - self._progress[1] >= STALL_S

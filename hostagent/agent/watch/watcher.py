@@ -1,8 +1,10 @@
 """Looks at the host every few seconds, and records what each start really took."""
 
+import math
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 
 import structlog
@@ -21,7 +23,7 @@ from hostagent.memory.needs import Measurement
 from hostagent.planning.planner import Planner, measurement_key
 from hostagent.planning.shapes import Shapes
 from hostagent.quadlet import unit_name
-from hostagent.records import Start
+from hostagent.records import Baseline, Start
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.base import Release, Workload
@@ -32,13 +34,16 @@ from hostagent.sizes import MIB
 LOOKS_PER_PROBE = 6
 # A peak is stored again only when it has grown by this much.
 PEAK_STEP_BYTES = 16 * MIB
+IDLE_S = 15 * 60
+REMEASURE_RETRY_S = 6 * 3600
 
 log = structlog.get_logger()
 
 
 class Watcher:
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    def __init__(self, parts: Parts, remeasure: Callable[[Revision], None]) -> None:
+        self._parts, self._remeasure = parts, remeasure
+        self._remeasured_at: dict[str, float] = {}
         self._tracker = Tracker(parts.store)
         self._trends: defaultdict[str, Trends] = defaultdict(Trends)
         self._silent: set[str] = set()
@@ -100,6 +105,7 @@ class Watcher:
             recent_crashes=trends.recent_crashes(monotonic),
             growth_bytes=trends.growth_bytes(),
             start=start,
+            stale_baseline=self._stale_baseline(revision, planner.reading, monotonic),
         )
 
     def _start(self, revision: Revision, invocation: str, reading: Reading, now: float) -> Start:
@@ -113,11 +119,35 @@ class Watcher:
         # A cache that the profile itself made smaller is no surprise.
         is_comparable = earlier and before and _memory_settings(before) == _memory_settings(revision)
         earlier_kv_tokens = earlier.facts.kv_tokens if earlier and is_comparable else None
-        start = Start(invocation, revision.id, now, reading.driver, facts, earlier_kv_tokens)
+        earlier_backend = (earlier.facts.attention_backend or earlier.earlier_backend) if earlier else None
+        start = Start(invocation, revision.id, now, reading.driver, facts, earlier_kv_tokens, earlier_backend)
         store.set_start(name, start)
         self._trends[name].begin_run()
         self._silent.discard(name)
         return start
+
+    def _stale_baseline(self, revision: Revision, reading: Reading, monotonic: float) -> Baseline | None:
+        """An upgrade that hostagent didn't make, such as a new driver, outdates it."""
+        name, baseline = revision.profile, self._parts.store.baseline(revision.profile)
+        if (
+            reading.problem
+            or not baseline
+            or baseline.revision != revision.id
+            or baseline.key == measurement_key(revision, reading)
+        ):
+            return None
+        is_due = monotonic - self._remeasured_at.get(name, -math.inf) >= REMEASURE_RETRY_S
+        if is_due and self._trends[name].idle_s(monotonic) >= IDLE_S:
+            self._remeasured_at[name] = monotonic
+            if (profile := self._parts.configuration().profiles.get(name)) and profile.upgrade.remeasure:
+                threading.Thread(target=self._remeasure_quietly, args=(revision,), daemon=True).start()
+        return baseline
+
+    def _remeasure_quietly(self, revision: Revision) -> None:
+        try:
+            self._remeasure(revision)
+        except Exception as error:
+            log.warning("no new baseline", profile=revision.profile, cause=str(as_failure(error)))
 
     def _record_peaks(self, revision: Revision, start: Start, reading: Reading, monotonic: float) -> None:
         own = [cards.find(reading.cards, gpu) for gpu in revision.gpus]

@@ -1,6 +1,6 @@
 """llama.cpp's `llama-server`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from hostagent.config.folder import Mistake
 from hostagent.config.profile import ModelReference, Profile
@@ -16,6 +16,7 @@ from hostagent.runtimes.base import (
     Workload,
 )
 from hostagent.runtimes.facts import Facts
+from hostagent.runtimes.flags import Flags
 from hostagent.runtimes.llamacpp import arguments, log, memory, releases
 
 
@@ -29,7 +30,9 @@ class LlamaCpp(Runtime):
     api_key_variable = "LLAMA_API_KEY"
     causes = log.CAUSES
     log_marks = log.MARKS
-    activity_metrics = ActivityMetrics("llamacpp:requests_processing", ("llamacpp:n_decode_total",))
+    activity_metrics = ActivityMetrics(
+        "llamacpp:requests_processing", ("llamacpp:n_decode_total",), "llamacpp:tokens_predicted_total"
+    )
 
     def launch(self, profile: Profile, surroundings: Surroundings) -> Launch:
         return arguments.launch(profile, surroundings)
@@ -52,6 +55,12 @@ class LlamaCpp(Runtime):
 
     def read_release(self, tag: str, output: str) -> Release:
         return releases.of_help(tag, output)
+
+    def flags_query(self, entrypoint: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+        return entrypoint, ["--help"]
+
+    def asked_backend(self, args: Sequence[str], env: Mapping[str, str]) -> str | None:
+        return {"on": "flash_attn", "off": "standard"}.get(Flags(args).value("--flash-attn", "-fa") or "")
 
     def review(self, profile: Profile) -> Iterator[Mistake]:
         yield from super().review(profile)

@@ -39,7 +39,6 @@ def launch(profile: Profile, surroundings: Surroundings) -> Launch:
     features = surroundings.release.features
     address, port = listen_on(profile, surroundings, private_port=8080)
     model = surroundings.models[0]
-    layers = ALL_LAYERS if surroundings.gpus else 0
     args = [
         "--model" if model.startswith("/") else "--hf-repo",
         model,
@@ -55,7 +54,11 @@ def launch(profile: Profile, surroundings: Surroundings) -> Launch:
         shared = flags.find("--kv-unified", "-kvu")
         args += ["--ctx-size", str(profile.context * (1 if shared else slots))]
     args += option("--parallel", profile.slots)
-    args += default(KEY_FLAGS["gpu_layers"], layers if profile.gpu_layers is None else profile.gpu_layers)
+    # Without a GPU, even a count of 0 makes the server warn that it found none.
+    if surroundings.gpus:
+        args += default(
+            KEY_FLAGS["gpu_layers"], ALL_LAYERS if profile.gpu_layers is None else profile.gpu_layers
+        )
     if "fit" in features:
         # Left on, it quietly shrinks the context or moves layers to the CPU.
         args += default(("--fit", "-fit", "LLAMA_ARG_FIT"), "off")
@@ -74,7 +77,7 @@ def launch(profile: Profile, surroundings: Surroundings) -> Launch:
             "--spec-draft-n-max" if "spec-draft-flags" in features else "--draft-max",
             str(profile.draft.tokens),
         ]
-        args += default(DRAFT_LAYER_FLAGS, layers)
+        args += default(DRAFT_LAYER_FLAGS, ALL_LAYERS) if surroundings.gpus else []
         if "spec-type-draft" in features:
             args += default(("--spec-type",), "draft-simple")
     if "quiet-log" in features:

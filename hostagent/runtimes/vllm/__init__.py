@@ -1,9 +1,11 @@
 """vLLM's OpenAI-compatible server."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 
 from hostagent.config.folder import Mistake
 from hostagent.config.profile import Profile
+from hostagent.findings import Finding
 from hostagent.memory.needs import Sizing
 from hostagent.runtimes.base import (
     MODEL_KEYS,
@@ -15,7 +17,12 @@ from hostagent.runtimes.base import (
     Workload,
 )
 from hostagent.runtimes.facts import Facts
+from hostagent.runtimes.flags import Flags
 from hostagent.runtimes.vllm import arguments, log, memory, releases
+
+LONG_CONTEXT = 32768
+# Compute capability 12.0, where FlashAttention is the default.
+BLACKWELL_WORKSTATION = re.compile(r"RTX PRO|RTX 50[5-9]0|GB10", re.IGNORECASE)
 
 
 class Vllm(Runtime):
@@ -30,7 +37,11 @@ class Vllm(Runtime):
     causes = log.CAUSES
     log_marks = log.MARKS
     activity_metrics = ActivityMetrics(
-        "vllm:num_requests_running", ("vllm:prompt_tokens_total", "vllm:generation_tokens_total")
+        "vllm:num_requests_running",
+        ("vllm:prompt_tokens_total", "vllm:generation_tokens_total"),
+        "vllm:generation_tokens_total",
+        "vllm:spec_decode_num_draft_tokens_total",
+        "vllm:spec_decode_num_accepted_tokens_total",
     )
 
     def launch(self, profile: Profile, surroundings: Surroundings) -> Launch:
@@ -57,6 +68,30 @@ class Vllm(Runtime):
     def read_release(self, tag: str, output: str) -> Release:
         versions = [line.removeprefix("vllm ") for line in output.splitlines() if line.startswith("vllm ")]
         return releases.of_version(versions[-1].strip() if versions else tag)
+
+    def flags_query(self, entrypoint: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+        return ["python3"], ["-c", releases.LIST_FLAGS]
+
+    def asked_backend(self, args: Sequence[str], env: Mapping[str, str]) -> str | None:
+        asked = Flags(args).value("--attention-backend") or env.get("VLLM_ATTENTION_BACKEND")
+        return asked.lower() if asked and asked.lower() != "auto" else None
+
+    def advice(self, workload: Workload) -> Iterator[Finding]:
+        if (
+            "VLLM_ATTENTION_BACKEND" in workload.env
+            and "backend-variable-removed" in workload.release.features
+        ):
+            message = f"vLLM {workload.release.version or 'now'} ignores VLLM_ATTENTION_BACKEND."
+            yield Finding("backend-variable-ignored", message, "Use the key attention_backend.", "warning")
+        is_long = (memory.sizing(workload).context or 0) >= LONG_CONTEXT
+        if (
+            is_long
+            and not self.asked_backend(workload.args, workload.env)
+            and any(map(BLACKWELL_WORKSTATION.search, workload.gpu_names))
+        ):
+            message = "On this kind of card, the default attention backend can be far slower at long context."
+            fix = "Measure both: hostagent bench run --vary attention_backend=flashinfer,flash_attn"
+            yield Finding("backend-unmeasured", message, fix, "info")
 
     def review(self, profile: Profile) -> Iterator[Mistake]:
         yield from super().review(profile)

@@ -1,0 +1,191 @@
+"""What a client can ask the daemon to measure, upgrade and free."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Annotated
+
+from pydantic import Field
+
+from hostagent.agent.operations import Operations, Request, Result
+from hostagent.agent.progress import Progress, as_failure
+from hostagent.agent.resolve import Resolver
+from hostagent.agent.upgrade import prune
+from hostagent.agent.upgrade.measuring import Measurer
+from hostagent.agent.upgrade.upgrade import Upgrade
+from hostagent.bench import results
+from hostagent.bench.sweep import DEFAULT_OUTPUT_TOKENS, DEFAULT_REPEATS, Settings
+from hostagent.config.host import MAIN_GROUP
+from hostagent.config.values import MAX_TOKENS
+from hostagent.exits import Exit
+from hostagent.findings import Failure, Finding, Refused
+from hostagent.host import notify
+from hostagent.records import Switch
+from hostagent.revision import Revision
+from hostagent.runtimes import vary_profile
+
+MAX_VALUES = 16
+
+
+@dataclass(frozen=True)
+class BenchRequest(Request):
+    contexts: Annotated[tuple[Annotated[int, Field(gt=0, le=MAX_TOKENS)], ...], Field(max_length=64)] = ()
+    repeats: Annotated[int, Field(gt=0, le=1000)] = DEFAULT_REPEATS
+    output_tokens: Annotated[int, Field(gt=1, le=8192)] = DEFAULT_OUTPUT_TOKENS
+    concurrency: Annotated[int, Field(gt=0, le=256)] = 1
+    budget_s: Annotated[int, Field(gt=0)] | None = None
+    vary_key: str | None = None
+    vary_values: Annotated[tuple[str, ...], Field(max_length=MAX_VALUES)] = ()
+
+
+@dataclass(frozen=True)
+class QualityRequest(Request):
+    skip: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class UpgradeRequest(Request):
+    retry: bool = False
+    auto: bool = False
+
+
+class Upgrades:
+    def __init__(self, operations: Operations) -> None:
+        self._operations, self._parts, self._lock = operations, operations.parts, operations.lock
+
+    def bench(self, request: BenchRequest, actor: str, progress: Progress) -> Result:
+        settings = Settings(
+            request.contexts, request.repeats, request.output_tokens, request.concurrency, request.budget_s
+        )
+        with self._lock.held(f"a benchmark by {actor}", progress, request.wait):
+            if request.vary_key:
+                return self._vary(request, settings, actor, progress)
+            result = Measurer(self._parts, self._serving(request), progress).speeds(settings)
+        return {"results": [asdict(result)], "findings": []}
+
+    def quality(self, request: QualityRequest, actor: str, progress: Progress) -> Result:
+        with self._lock.held(f"a quality check by {actor}", progress, request.wait):
+            return asdict(Measurer(self._parts, self._serving(request), progress).quality(request.skip))
+
+    def upgrade(self, request: UpgradeRequest, actor: str, progress: Progress) -> Result:
+        if not request.auto:
+            return self._upgrade(request, actor, progress)
+        profiles, outcomes = self._parts.configuration().profiles, []
+        for name in (it.profile for it in self._parts.units.running().values()):
+            if name in profiles and profiles[name].upgrade.auto:
+                progress.check()
+                outcomes.append(self._unattended(replace(request, profile=name), actor, progress))
+        return {
+            "upgrades": outcomes,
+            "findings": [],
+            "exit_code": max((it["exit_code"] for it in outcomes), default=Exit.DONE),
+        }
+
+    def prune(self, request: Request, actor: str, progress: Progress) -> Result:
+        with self._lock.held(f"a prune by {actor}", progress, request.wait):
+            configuration = self._parts.configuration()
+            # What a broken profile needs can't be told.
+            if configuration.broken or not configuration.host:
+                raise Refused.of(
+                    "configuration-broken", "The configuration has errors.", "See `hostagent check`."
+                )
+            items, findings = prune.unneeded(self._parts), list[Finding]()
+            for item in () if request.dry_run else list(items):
+                try:
+                    prune.remove(self._parts, item)
+                except (Failure, OSError) as error:
+                    items.remove(item)
+                    findings.append(Finding("not-removed", f"{item.name} stays: {error}", "", "warning"))
+        shown = [{key: getattr(item, key) for key in ("kind", "name", "id", "size_bytes")} for item in items]
+        return {
+            "items": shown,
+            "removed": not request.dry_run,
+            "findings": [asdict(it) for it in findings],
+            "exit_code": Exit.DONE,
+        }
+
+    def remeasure(self, revision: Revision) -> None:
+        """Replaces a stale baseline. It gives way to any other operation."""
+        progress = Progress()
+        with self._lock.held("measuring a new baseline", progress, wait=False, gives_way=True):
+            settings = self._parts.configuration().profile(revision.profile).upgrade
+            if self._parts.units.running().get(revision.group) != revision:
+                return
+            baseline = Measurer(self._parts, revision, progress).baseline(settings)
+            if not baseline.flaws:
+                self._parts.store.set_baseline(revision.profile, baseline)
+
+    def _upgrade(self, request: UpgradeRequest, actor: str, progress: Progress) -> Result:
+        # The pull needs no lock, so that it never holds up a rollback.
+        upgrade = Upgrade(self._operations, current := self._serving(request), progress)
+        if request.dry_run:
+            return upgrade.check()
+        with self._lock.held(f"an upgrade of {current.profile} by {actor}", progress, request.wait):
+            if self._serving(replace(request, profile=current.profile)) != current:
+                raise Refused.of(
+                    "busy", f"{current.profile} changed during the pull.", "Run the command again."
+                )
+            return upgrade.run(actor, request.retry, request.force)
+
+    def _unattended(self, request: UpgradeRequest, actor: str, progress: Progress) -> Result:
+        try:
+            result = self._upgrade(request, actor, progress)
+        except Exception as error:
+            failure = as_failure(error)
+            findings = [asdict(finding) for finding in failure.findings]
+            result = {
+                "profile": request.profile,
+                "outcome": "refused",
+                "findings": findings,
+                "exit_code": failure.exit_code,
+            }
+        if not request.dry_run and result["outcome"] not in ("unchanged", "skipped"):
+            problems = notify.send(self._parts.host().notify, self._parts.podman.secret, result)
+            result["findings"] = [*result["findings"], *map(asdict, problems)]
+        return result
+
+    def _vary(self, request: BenchRequest, settings: Settings, actor: str, progress: Progress) -> Result:
+        """Each value is a switch that is never committed, so a crash can't leave one in charge."""
+        configuration, key = self._parts.configuration(), str(request.vary_key)
+        name = request.profile or self._serving(request).profile
+        variants = {value: vary_profile(configuration, name, key, value) for value in request.vary_values}
+        measured: list[results.Result] = []
+        findings: list[Finding] = []
+        for value, variant in variants.items():
+            resolver = Resolver(self._parts, variant, name)
+
+            def measure(revision: Revision, label: str = f"{key}={value}") -> list[Finding]:
+                measured.append(
+                    replace(Measurer(self._parts, revision, progress).speeds(settings), label=label)
+                )
+                return []
+
+            record = Switch(
+                "trial", variant.profile(name).group, name, actor, time.time(), forced=request.force
+            )
+            record = self._operations.transact(record, progress, _fetching(resolver, progress), measure)
+            findings += (replace(it, message=f"With {key}={value}: {it.message}") for it in record.findings)
+            if any(finding.code == "rollback-failed" for finding in record.findings) or progress.is_cancelled:
+                break
+        return {"results": [asdict(it) for it in measured], "findings": [asdict(it) for it in findings]}
+
+    def _serving(self, request: Request) -> Revision:
+        for revision in self._parts.units.running().values():
+            if revision.profile == request.profile or (
+                not request.profile and revision.group == (request.group or MAIN_GROUP)
+            ):
+                if self._parts.units.states()[revision.profile].is_ready:
+                    return revision
+                raise Refused.of(
+                    "not-running", f"{revision.profile} isn't ready yet.", "See `hostagent status`."
+                )
+        if request.profile:
+            self._parts.configuration().profile(request.profile)
+        message = f"{request.profile} isn't running." if request.profile else "Nothing is running."
+        raise Refused.of(
+            "not-running", message, f"First run: hostagent switch {request.profile or ''}".rstrip()
+        )
+
+
+def _fetching(resolver: Resolver, progress: Progress) -> Callable[[], Revision]:
+    return lambda: resolver.fetch(resolver.local(), progress)

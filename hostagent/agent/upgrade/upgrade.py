@@ -1,0 +1,136 @@
+"""A newer image, kept only if it is no worse."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from hostagent.agent import preflight
+from hostagent.agent.operations import Operations, Result, describe, report
+from hostagent.agent.progress import Progress
+from hostagent.agent.resolve import Resolver
+from hostagent.agent.upgrade.measuring import Measurer, settings_key
+from hostagent.agent.upgrade.trial import UNSURE, Trial
+from hostagent.exits import Exit
+from hostagent.findings import Finding, Refused
+from hostagent.records import Baseline, Rejection, Switch
+from hostagent.revision import Image, Revision
+from hostagent.runtimes import RUNTIMES
+from hostagent.runtimes.flags import Flags
+
+
+class Upgrade:
+    def __init__(self, operations: Operations, current: Revision, progress: Progress) -> None:
+        self._operations, self._parts, self._current, self._progress = (
+            operations,
+            operations.parts,
+            current,
+            progress,
+        )
+        configuration = self._parts.configuration()
+        self._resolver = Resolver(self._parts, configuration, current.profile)
+        self._settings = configuration.profile(current.profile).upgrade
+        self._candidate = self._fetch()
+        self._rejection = self._parts.store.rejection(current.profile, str(self._candidate.image.id))
+
+    def check(self) -> Result:
+        """What moved."""
+        findings = []
+        if self._rejection and self._has_moved:
+            message = f"This image was rejected before: {self._rejection.reason}"
+            findings.append(
+                Finding(
+                    "image-rejected",
+                    message,
+                    "Add --retry to try it again.",
+                    "warning",
+                    self._current.profile,
+                )
+            )
+        return {
+            **{key: describe(self._current)[key] for key in ("profile", "group")},
+            "moved": self._has_moved,
+            "current": describe(self._current),
+            "candidate": describe(self._candidate),
+            "findings": [asdict(finding) for finding in findings],
+            "exit_code": Exit.DONE,
+        }
+
+    def run(self, actor: str, retry: bool, force: bool) -> Result:
+        """The caller holds the lock."""
+        if not self._has_moved or (self._rejection and not retry):
+            return {**self.check(), "outcome": "skipped" if self._has_moved else "unchanged"}
+        parts, current, candidate = self._parts, self._current, self._candidate
+        trials: list[Trial] = []
+
+        def prepare() -> Revision:
+            if dropped := list(self._dropped_flags()):
+                raise Refused(*dropped)
+            # The transaction checks again, but a baseline takes too long to spend on what can't start.
+            preflight.check(parts, candidate, current, force)
+            trials.append(Trial(parts, self._baseline(), self._settings, self._progress))
+            return candidate
+
+        record = Switch("upgrade", current.group, current.profile, actor, time.time(), forced=force)
+        record = self._operations.transact(record, self._progress, prepare, lambda it: trials[0](it))
+        trial = trials[0] if trials else None
+        self._remember(record, trial)
+        comparison = asdict(trial.comparison) if trial and trial.comparison else None
+        return {**self.check(), **report(parts, record), "comparison": comparison}
+
+    @property
+    def _has_moved(self) -> bool:
+        return self._candidate.image.id != self._current.image.id
+
+    def _fetch(self) -> Revision:
+        """The tag goes back to where it was, so that no plain switch takes an untried image."""
+        known = self._resolver.local()
+        try:
+            return self._resolver.fetch(known, self._progress, refresh_image=True)
+        finally:
+            if known.image.id:
+                self._parts.podman.point_tag_at(known.image)
+
+    def _dropped_flags(self) -> Iterator[Finding]:
+        """Only those that the old image lists, since a listing may leave out some that work."""
+        self._progress.step("flags", "Checking the flags against the new image")
+        old, new = (self._listed_flags(it.image) for it in (self._current, self._candidate))
+        for name in {flag.name for flag in Flags(self._candidate.args).all} & old - new if new else ():
+            yield Finding(
+                "flag-removed", f"The new image no longer has the flag {name}.", "Change it in the profile."
+            )
+
+    def _listed_flags(self, image: Image) -> set[str]:
+        runtime = RUNTIMES[self._candidate.runtime]
+        query = runtime.flags_query(self._candidate.entrypoint)
+        return runtime.read_flags(self._parts.podman.output_of(image, *query)) if query else set()
+
+    def _baseline(self) -> Baseline:
+        measurer, store = Measurer(self._parts, self._current, self._progress), self._parts.store
+        stored = store.baseline(self._current.profile)
+        if (
+            stored
+            and stored.key == measurer.key
+            and stored.settings == settings_key(self._parts, self._settings)
+        ):
+            return stored
+        self._progress.step("baseline", "Taking a baseline")
+        baseline = measurer.baseline(self._settings)
+        if not baseline.flaws:
+            store.set_baseline(self._current.profile, baseline)
+        elif self._settings.when_unsure != "keep":
+            message = f"The running image gave no baseline to compare with. {' '.join(baseline.flaws)}"
+            raise Refused.of(UNSURE, message, "Try again when it is idle, or see upgrade.skip_tasks.")
+        return baseline
+
+    def _remember(self, record: Switch, trial: Trial | None) -> None:
+        store, name, image = self._parts.store, self._current.profile, self._candidate.image
+        codes = {finding.code for finding in record.findings}
+        if record.outcome == "done":
+            self._parts.podman.point_tag_at(image)
+            store.set_rejection(name, str(image.id), None)
+            if trial and trial.next_baseline and not trial.next_baseline.flaws:
+                store.set_baseline(name, trial.next_baseline)
+        # A doubt or a Ctrl-C says nothing against the image.
+        elif (trial and trial.has_found_harm) or codes & {"start-failed", "no-answer"}:
+            reason = " ".join(finding.message for finding in record.findings if finding.severity == "error")
+            store.set_rejection(name, str(image.id), Rejection(time.time(), reason))

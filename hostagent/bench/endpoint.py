@@ -1,0 +1,168 @@
+"""Any OpenAI-compatible server."""
+
+import contextlib
+import http.client
+import json
+import re
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from hostagent.findings import Failure, Invalid
+from hostagent.runtimes.causes import clean
+from hostagent.sizes import MIB
+
+# A long prompt on a slow card is silent for minutes.
+SILENCE_S = 900
+MAX_ANSWER_BYTES = 16 * MIB
+
+Json = dict[str, Any]
+
+
+class RequestFailed(Failure):
+    status: int | None = None
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One streamed answer. Tokens are the server's own count, since a chunk may carry several."""
+
+    prompt_tokens: int
+    output_tokens: int
+    ttft_s: float
+    decode_s: float
+    cached_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    server_timings: Json | None = None
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    api_key: str | None = field(default=None, repr=False)
+    check: Callable[[], None] = lambda: None
+    """Raises to end the work early."""
+
+    def __post_init__(self) -> None:
+        with contextlib.suppress(ValueError):
+            parts = urlsplit(self.url)
+            if (
+                parts.scheme in ("http", "https")
+                and parts.hostname
+                and parts.port != 0
+                and "@" not in parts.netloc
+            ):
+                return
+        raise Invalid.of(
+            "bad-value", "The URL isn't usable.", "Write it like http://127.0.0.1:8000, with no password."
+        )
+
+    def models(self) -> list[Json]:
+        with self._response("/v1/models") as response:
+            models = [
+                {**model, "id": str(model["id"])}
+                for model in json.loads(response.read(MAX_ANSWER_BYTES))["data"]
+            ]
+            if not models:
+                raise self._failed("it lists no model")
+            return models
+
+    def page(self, path: str) -> str | None:
+        """None where the server doesn't have it."""
+        try:
+            with self._response(path) as response:
+                return response.read(MAX_ANSWER_BYTES).decode(errors="replace")
+        except RequestFailed:
+            return None
+
+    def chat(self, request: Json) -> Json:
+        """The answer's message, with its `output_tokens`."""
+        with self._response("/v1/chat/completions", request) as response:
+            answer = json.loads(response.read(MAX_ANSWER_BYTES))
+            usage = answer.get("usage") or {}
+            return {**answer["choices"][0]["message"], "output_tokens": usage.get("completion_tokens")}
+
+    def time_chat(self, request: Json) -> Timing:
+        streamed = {**request, "stream": True, "stream_options": {"include_usage": True}}
+        began, arrivals = time.perf_counter(), list[float]()
+        usage: Json = {}
+        timings: Json = {}
+        with self._response("/v1/chat/completions", streamed) as response:
+            for event in self._events(response):
+                deltas = [choice.get("delta") or {} for choice in event.get("choices") or ()]
+                if any(
+                    it.get("content") or it.get("reasoning_content") or it.get("reasoning") for it in deltas
+                ):
+                    arrivals.append(time.perf_counter())
+                usage, timings = event.get("usage") or usage, event.get("timings") or timings
+            if not usage:
+                raise self._failed("its stream ended without a count of tokens")
+            if len(arrivals) < 2 or usage["completion_tokens"] < 2:
+                raise self._failed("it streamed too little to time")
+            return Timing(
+                prompt_tokens=int(usage["prompt_tokens"]),
+                output_tokens=int(usage["completion_tokens"]),
+                ttft_s=arrivals[0] - began,
+                decode_s=arrivals[-1] - arrivals[0],
+                cached_tokens=int(
+                    (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+                    or timings.get("cache_n")
+                    or 0
+                ),
+                drafted_tokens=int(timings.get("draft_n", 0)),
+                accepted_tokens=int(timings.get("draft_n_accepted", 0)),
+                server_timings=timings or None,
+            )
+
+    def _events(self, response: http.client.HTTPResponse) -> Iterator[Json]:
+        received = 0
+        while line := response.readline(MIB):
+            self.check()
+            if (received := received + len(line)) > MAX_ANSWER_BYTES:
+                raise self._failed("its stream doesn't end")
+            if line.startswith(b"data:") and b"[DONE]" not in line[:16]:
+                if error := (event := json.loads(line[5:])).get("error"):
+                    raise self._failed(f"its stream broke off: {error}")
+                yield event
+
+    @contextlib.contextmanager
+    def _response(self, path: str, body: Json | None = None) -> Iterator[http.client.HTTPResponse]:
+        """Whatever goes wrong while the caller reads the answer is this request's failure too."""
+        self.check()
+        parts = urlsplit(self.url)
+        kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        connection = kind(parts.netloc, timeout=SILENCE_S if body else 30)
+        headers = {"Content-Type": "application/json"}
+        if self.api_key:
+            headers["Authorization"] = f"Bearer {self.api_key}"
+        try:
+            base = parts.path.rstrip("/").removesuffix("/v1")
+            connection.request(
+                "POST" if body else "GET", base + path, json.dumps(body) if body else None, headers
+            )
+            if (response := connection.getresponse()).status != 200:
+                failure = self._failed(f"{response.status} {response.read(2000).decode(errors='replace')}")
+                failure.status = response.status
+                raise failure
+            yield response
+        except (OSError, http.client.HTTPException) as error:
+            raise self._failed(str(error) or type(error).__name__) from error
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise self._failed("its answer isn't in OpenAI's format") from None
+        finally:
+            connection.close()
+
+    def _failed(self, cause: str) -> RequestFailed:
+        cause = clean(cause.replace(self.api_key or "\0", "[secret]"))[:300]
+        return RequestFailed.of(
+            "request-failed", f"A request to {self.url} failed: {cause}", "See the server's log."
+        )
+
+
+def metric(page: str, name: str) -> float | None:
+    """The sum of a Prometheus metric over its labels."""
+    values = re.findall(rf"^{re.escape(name)}(?:{{.*}})? (\d+(?:\.\d+)?(?:e\+\d+)?)$", page, re.MULTILINE)
+    return sum(map(float, values)) if values else None

@@ -1,0 +1,1 @@
+"""Whether a server still answers well."""

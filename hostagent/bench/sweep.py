@@ -1,0 +1,229 @@
+"""Measures a server's speed at each of several contexts."""
+
+import random
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from statistics import fmean
+
+from hostagent.bench import prompts
+from hostagent.bench.endpoint import Endpoint, RequestFailed, Timing, metric
+from hostagent.bench.results import FORMAT, Point, Result
+from hostagent.findings import Finding, Invalid
+from hostagent.runtimes import RUNTIMES
+
+DEFAULT_REPEATS = 6
+DEFAULT_OUTPUT_TOKENS = 128
+SHORTEST_CONTEXT = 1024
+# A prompt's length is known only afterwards, so it aims a little short.
+FILL = 0.96
+WARM_UP_WORDS = (4, 44)
+# A context that fails this often is given up.
+MAX_ERRORS = 2
+# vLLM and llama-server know these; a strict server refuses them.
+EXTENSIONS = {"ignore_eos": True, "cache_prompt": False}
+
+
+@dataclass(frozen=True)
+class Settings:
+    contexts: tuple[int, ...] = ()
+    """Empty for the default ones."""
+    repeats: int = DEFAULT_REPEATS
+    output_tokens: int = DEFAULT_OUTPUT_TOKENS
+    concurrency: int = 1
+    budget_s: int | None = None
+
+
+def default_contexts(longest: int) -> tuple[int, ...]:
+    """Fourfold steps, then twofold from 16k, where attention begins to matter."""
+    steps = [SHORTEST_CONTEXT, 4 * SHORTEST_CONTEXT, *(2**power for power in range(14, 28))]
+    return (*(context for context in steps if context < longest * 0.8), longest)
+
+
+class Sweep:
+    """`result` has whatever was measured, however `run` ended."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        settings: Settings,
+        report: Callable[[str], None],
+        model: str | None = None,
+        used_bytes: Callable[[], int | None] = lambda: None,
+    ) -> None:
+        self._endpoint, self._settings, self._report = endpoint, settings, report
+        self._model, self._used_bytes = model, used_bytes
+        self._dice = random.Random()
+        self._extensions = EXTENSIONS
+        self._rounds: defaultdict[int, list[list[Timing]]] = defaultdict(list)
+        self._errors: defaultdict[int, list[str]] = defaultdict(list)
+        self._peaks: dict[int, int] = {}
+        self._drafts: defaultdict[int, list[float]] = defaultdict(lambda: [0, 0])
+        self._other_traffic: bool | None = None
+        self._is_complete = False
+
+    def run(self, longest: int | None = None) -> None:
+        began, settings = time.monotonic(), self._settings
+        contexts = self._contexts(longest)
+        self._report("Warming up")
+        self._warm_up()
+        took_s: dict[int, float] = {}
+        # Round by round, so that a slow minute counts as noise at every context, not as a loss at one.
+        for repeat in range(settings.repeats):
+            for context in (it for it in contexts if len(self._errors[it]) < MAX_ERRORS):
+                if (
+                    settings.budget_s
+                    and time.monotonic() - began + took_s.get(context, 0) > settings.budget_s
+                ):
+                    return
+                self._report(f"Measuring {context:,} tokens, round {repeat + 1} of {settings.repeats}")
+                round_began = time.monotonic()
+                self._measure(context)
+                took_s[context] = time.monotonic() - round_began
+        self._is_complete = True
+
+    def result(self) -> Result:
+        contexts = sorted(it for it in {*self._rounds, *self._errors} if self._rounds[it] or self._errors[it])
+        return Result(
+            format=FORMAT,
+            points=tuple(map(self._point, contexts)),
+            model=self._model,
+            measured_at=time.time(),
+            concurrency=self._settings.concurrency,
+            output_tokens=self._settings.output_tokens,
+            is_complete=self._is_complete,
+            other_traffic=self._other_traffic,
+            findings=tuple(self._findings()),
+        )
+
+    def _contexts(self, longest: int | None) -> Sequence[int]:
+        models = self._endpoint.models()
+        self._model = self._model or models[0]["id"]
+        if self._settings.contexts:
+            return sorted(set(self._settings.contexts))
+        listed = next(
+            (
+                it.get("max_model_len") or (it.get("meta") or {}).get("n_ctx")
+                for it in models
+                if it["id"] == self._model
+            ),
+            None,
+        )
+        if not isinstance(longest := longest or listed, int):
+            raise Invalid.of(
+                "context-unknown", "The server doesn't say how long its context is.", "Give --contexts."
+            )
+        return default_contexts(longest)
+
+    def _warm_up(self) -> None:
+        """Also learns how many tokens the template and each word take."""
+        few, many = WARM_UP_WORDS
+        try:
+            short = self._ask(few)
+        except RequestFailed as error:
+            if error.status not in (400, 422):
+                raise
+            self._extensions = {}
+            short = self._ask(few)
+        self._tokens_per_word = max((self._ask(many).prompt_tokens - short.prompt_tokens) / (many - few), 0.5)
+        self._fixed_tokens = short.prompt_tokens - few * self._tokens_per_word
+        # The first estimate rests on few words, so the first long prompt keeps well clear of the limit.
+        self._fill = 0.8
+
+    def _measure(self, context: int) -> None:
+        count = self._settings.concurrency
+        before = self._counters()
+        try:
+            if self._fill != FILL:
+                self._learn(self._words(min(context, SHORTEST_CONTEXT)))
+                before = self._counters()
+            # One request is this thread's own, so that Ctrl-C needn't wait for a long prompt.
+            with ThreadPoolExecutor(count) as pool:
+                others = pool.map(self._ask, [words := self._words(context)] * (count - 1))
+                timings = [self._ask(words), *others]
+        except RequestFailed as error:
+            self._errors[context].append(str(error))
+            return
+        self._rounds[context].append(timings)
+        if used_bytes := self._used_bytes():
+            self._peaks[context] = max(used_bytes, self._peaks.get(context, 0))
+        self._account(context, timings, before, self._counters())
+
+    def _learn(self, words: int) -> None:
+        self._tokens_per_word = max((self._ask(words).prompt_tokens - self._fixed_tokens) / words, 0.5)
+        self._fill = FILL
+
+    def _words(self, context: int) -> int:
+        room = context * self._fill - self._settings.output_tokens - self._fixed_tokens
+        return max(int(room / self._tokens_per_word), 1)
+
+    def _ask(self, words: int) -> Timing:
+        request = {
+            "model": self._model,
+            "messages": [{"role": "user", "content": prompts.prompt(words, self._dice)}],
+            "max_tokens": self._settings.output_tokens,
+            # Greedy text falls into loops, which a draft predicts perfectly.
+            "temperature": 0.8,
+        }
+        return self._endpoint.time_chat({**request, **self._extensions})
+
+    def _counters(self) -> dict[str, float]:
+        page = self._endpoint.page("/metrics") or ""
+        tables = (runtime.activity_metrics for runtime in RUNTIMES.values() if runtime.activity_metrics)
+        values = (
+            (key, metric(page, name))
+            for table in tables
+            for key, name in table._asdict().items()
+            if isinstance(name, str)
+        )
+        return {key: value for key, value in values if value is not None}
+
+    def _account(
+        self, context: int, timings: list[Timing], before: dict[str, float], after: dict[str, float]
+    ) -> None:
+        grew = {key: after[key] - before[key] for key in before.keys() & after.keys()}
+        if "generated" in grew:
+            # Counters may lag by a token or two a request.
+            own = sum(timing.output_tokens + 2 for timing in timings)
+            self._other_traffic = bool(self._other_traffic or grew["generated"] > own or self._is_busy(after))
+        self._drafts[context][0] += sum(it.drafted_tokens for it in timings) or grew.get("drafted", 0)
+        self._drafts[context][1] += sum(it.accepted_tokens for it in timings) or grew.get("accepted", 0)
+
+    def _is_busy(self, counters: dict[str, float]) -> bool:
+        """llama-server counts a request's tokens only at its end. The gauge may still show our own."""
+        if not counters.get("running"):
+            return False
+        time.sleep(0.5)
+        return bool(self._counters().get("running"))
+
+    def _point(self, context: int) -> Point:
+        rounds = self._rounds[context]
+
+        def each_round(figure: Callable[[Timing], float]) -> tuple[float, ...]:
+            return tuple(float(f"{fmean(map(figure, timings)):.5g}") for timings in rounds)
+
+        drafted, accepted = self._drafts[context]
+        return Point(
+            context=context,
+            # The first token comes with the prompt.
+            decode_tps=each_round(lambda it: (it.output_tokens - 1) / it.decode_s),
+            ttft_s=each_round(lambda it: it.ttft_s),
+            prefill_tps=each_round(lambda it: max(it.prompt_tokens, 1) / it.ttft_s),
+            prompt_tokens=tuple(timings[0].prompt_tokens for timings in rounds),
+            cached_tokens=max((it.cached_tokens for timings in rounds for it in timings), default=0),
+            peak_bytes=self._peaks.get(context),
+            draft_acceptance=round(accepted / drafted, 3) if drafted else None,
+            errors=tuple(self._errors[context]),
+        )
+
+    def _findings(self) -> Iterator[Finding]:
+        lengths = [
+            it.output_tokens for rounds in list(self._rounds.values()) for timings in rounds for it in timings
+        ]
+        if lengths and min(lengths) < self._settings.output_tokens:
+            message = (
+                f"The server ended an answer after {min(lengths)} of {self._settings.output_tokens} tokens."
+            )
+            yield Finding("output-short", message, "Decode speeds are noisier than usual.", "warning")

@@ -1,0 +1,260 @@
+"""Commands that measure a server's speed."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from hostagent.cli import live, text
+from hostagent.cli.changes import force_option, group_option, wait_option
+from hostagent.cli.client import Json
+from hostagent.cli.follow import follow
+from hostagent.cli.session import Session, command
+from hostagent.exits import Exit
+from hostagent.findings import Invalid
+
+if TYPE_CHECKING:
+    from hostagent.bench.results import Result
+
+FILE = click.Path(dir_okay=False, path_type=Path)
+VERDICT_EXITS = {"regressed": Exit.FAILED, "inconclusive": Exit.UNKNOWN}
+
+T = TypeVar("T")
+
+url_option = click.option(
+    "--url", metavar="URL", help="Any OpenAI-compatible server. Its key comes from $OPENAI_API_KEY."
+)
+model_option = click.option("--model", metavar="NAME", help="With --url.  [default: the first that it lists]")
+
+
+@click.group()
+def bench() -> None:
+    """Measure speed against context, and compare results."""
+
+
+@command()
+@click.argument("profile", required=False)
+@group_option
+@url_option
+@model_option
+@click.option("--contexts", metavar="1k,16k,…", help="[default: from 1k up to the server's context]")
+@click.option("--repeats", type=click.IntRange(1, 1000), metavar="N", default=6, show_default=True)
+@click.option("--output-tokens", type=click.IntRange(2, 8192), metavar="N", default=128, show_default=True)
+@click.option("--concurrency", type=click.IntRange(1, 256), metavar="N", default=1, help="Requests at once.")
+@click.option("--budget", metavar="10m", help="Stop after this long, and keep what was measured.")
+@click.option("--vary", metavar="KEY=A,B", help="Try each value in turn, and restore what ran before.")
+@click.option("-o", "--output", type=FILE, help="[default: bench-<name>-<time>.json]")
+@wait_option
+@force_option
+def run(
+    session: Session,
+    url: str | None,
+    model: str | None,
+    contexts: str | None,
+    budget: str | None,
+    vary: str | None,
+    output: Path | None,
+    **request: Any,
+) -> None:
+    """Measure the running PROFILE, or any server. Ctrl-C keeps what was measured."""
+    from hostagent import codec
+    from hostagent.bench import report, results
+    from hostagent.bench.review import review
+    from hostagent.config import values
+
+    request["contexts"] = (
+        [_parsed("--contexts", values.parse_tokens, it) for it in contexts.split(",")] if contexts else []
+    )
+    request["budget_s"] = budget and _parsed("--budget", values.parse_seconds, budget)
+    require_one_target(url, request["profile"] or vary, model)
+    require_writable(output or Path("bench.json"))
+    if vary:
+        key, _, listed = vary.partition("=")
+        request |= {"vary_key": key.strip(), "vary_values": [value.strip() for value in listed.split(",")]}
+    if url:
+        measured, findings = [_measure_url(url, model, request)], []
+    else:
+        answer = follow(session.client, "bench", request, expected_key="results")
+        measured, findings = (
+            [codec.load(results.Result, json.dumps(it)) for it in answer["results"]],
+            answer["findings"],
+        )
+
+    measured = [replace(result, findings=tuple(review(result))) for result in measured]
+    files = [save(asdict(it), _file_for(it, output)) for it in measured if it.points]
+    own_findings = [asdict(finding) for result in measured for finding in result.findings]
+
+    def show(_: Json) -> None:
+        for result in measured:
+            click.secho(
+                text.printable(
+                    " ".join(
+                        filter(
+                            None, (result.name, result.attention_backend and f"({result.attention_backend})")
+                        )
+                    )
+                ),
+                bold=True,
+            )
+            header, *rows = report.details(result)
+            text.show_table(header, rows)
+        if len(measured) > 1:
+            header, *rows = report.summary(measured, report.REFERENCE_TPS)
+            click.echo()
+            text.show_table(header, rows)
+        text.show_findings(own_findings)
+        for file in files:
+            text.say(f"Saved {file}")
+
+    has_error = any(finding["severity"] == "error" for finding in (*findings, *own_findings))
+    is_sound = measured and all(it.is_complete and not it.other_traffic for it in measured)
+    result = (
+        {"results": [asdict(it) for it in measured], "findings": findings} if vary else asdict(measured[0])
+    )
+    session.finish(result, show, Exit.FAILED if has_error else Exit.DONE if is_sound else Exit.UNKNOWN)
+
+
+@command()
+@click.argument("old", type=FILE)
+@click.argument("new", type=FILE)
+@click.option(
+    "--tolerance", metavar="5%", default="5%", show_default=True, help="Smaller changes don't count."
+)
+def compare(session: Session, old: Path, new: Path, tolerance: str) -> None:
+    """Judge NEW against OLD at each context.
+
+    Exits with 1 if it regressed, and with 5 if that can't be told.
+    """
+    from hostagent.bench import results
+    from hostagent.bench.compare import compare
+    from hostagent.config import values
+
+    comparison = compare(
+        results.read_speeds(old),
+        results.read_speeds(new),
+        _parsed("--tolerance", values.parse_loss, tolerance),
+    )
+
+    def show(result: Json) -> None:
+        show_comparison(result)
+        text.show_findings(result["findings"])
+        click.secho(f"Verdict: {result['verdict']}", bold=True)
+
+    session.finish(asdict(comparison), show, VERDICT_EXITS.get(comparison.verdict, Exit.DONE))
+
+
+@command()
+@click.argument("files", type=FILE, nargs=-1, required=True)
+@click.option(
+    "-o", "--output", type=FILE, help="A name that ends in .md gives Markdown.  [default: standard output]"
+)
+@click.option(
+    "--format", "form", type=click.Choice(["html", "markdown"], case_sensitive=False), help="[default: html]"
+)
+@click.option(
+    "--reference", type=click.FloatRange(0.001, 1e9), metavar="TOKENS/S", default=100, show_default=True
+)
+def report(
+    session: Session, files: tuple[Path, ...], output: Path | None, form: str | None, reference: float
+) -> None:
+    """Write one HTML page with plots, or a Markdown table across results."""
+    from hostagent.bench import report, results
+    from hostagent.bench.review import review
+
+    loaded = [results.read_speeds(file) for file in files]
+    if len({result.name for result in loaded}) < len(loaded):
+        loaded = [replace(result, label=f"({file.stem})") for result, file in zip(loaded, files, strict=True)]
+    is_markdown = form == "markdown" or (
+        form is None and output is not None and output.suffix.lower() == ".md"
+    )
+    content = (report.markdown if is_markdown else report.page)(loaded, reference)
+    if output:
+        save(content, output)
+    result = {"report": content, "findings": [asdict(finding) for it in loaded for finding in review(it)]}
+    session.finish(result, lambda _: text.say(f"Saved {output}") if output else click.echo(content, nl=False))
+
+
+def show_comparison(comparison: Json) -> None:
+    def cell(change: Json | None) -> str | None:
+        return (
+            f"{change['old']:.4g} → {change['new']:.4g} ({change['change']:+.1%}, "
+            f"noise {change['noise']:.1%})"
+            if change
+            else None
+        )
+
+    rows = (
+        (it["context"], cell(it["decode"]), cell(it["prefill"]), it["verdict"]) for it in comparison["points"]
+    )
+    text.show_table(("CONTEXT", "DECODE, TOKENS/S", "PREFILL, TOKENS/S", "VERDICT"), rows)
+
+
+def require_one_target(url: str | None, profile: object, model: str | None) -> None:
+    if url and profile:
+        raise click.UsageError(
+            "--url is for a server that hostagent doesn't run; it takes no profile and no --vary."
+        )
+    if model and not url:
+        raise click.UsageError("--model goes with --url.")
+
+
+def require_writable(path: Path) -> None:
+    """Before a long run, not after it."""
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise Invalid.of("file-unwritable", f"Can't write {path}.", "Give another place with --output.")
+
+
+def save(content: Json | str, path: Path) -> Path:
+    try:
+        path.write_text(
+            content if isinstance(content, str) else json.dumps(content, indent=2) + "\n", encoding="utf-8"
+        )
+    except OSError as error:
+        raise Invalid.of(
+            "file-unwritable", f"Can't write {path}: {error.strerror}.", "Give another place with --output."
+        ) from error
+    return path
+
+
+def _file_for(result: "Result", output: Path | None) -> Path:
+    def plain(name: str) -> str:
+        return "".join(it if it.isalnum() or it in "._" else "-" for it in name)[-80:]
+
+    if output is None:
+        return Path(f"bench-{plain(result.name)}-{time.strftime('%Y%m%d-%H%M%S')}.json")
+    return output.with_stem(f"{output.stem}-{plain(result.label)}") if result.label else output
+
+
+def _measure_url(url: str, model: str | None, request: Json) -> "Result":
+    from hostagent.bench.endpoint import Endpoint
+    from hostagent.bench.sweep import Settings, Sweep
+
+    settings = Settings(
+        tuple(request["contexts"]),
+        *(request[key] for key in ("repeats", "output_tokens", "concurrency", "budget_s")),
+    )
+    with live.shown_steps() as report, contextlib.suppress(KeyboardInterrupt):
+        sweep = Sweep(Endpoint(url, os.environ.get("OPENAI_API_KEY")), settings, report, model)
+        sweep.run()
+    return sweep.result()
+
+
+def _parsed(option: str, parse: Callable[[str], T], given: str) -> T:
+    from hostagent.config.values import BadValue
+
+    try:
+        return parse(given)
+    except BadValue as error:
+        raise Invalid.of(error.code, f"{option}: {error.message}", error.fix) from error
+
+
+for each in (run, compare, report):
+    bench.add_command(each)
+
+COMMANDS = (bench,)

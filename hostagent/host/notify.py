@@ -1,0 +1,45 @@
+"""Tells someone how an unattended upgrade went."""
+
+import http.client
+import json
+import socket
+import subprocess
+import urllib.request
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from hostagent.config.host import Notify
+from hostagent.findings import Failure, Finding
+
+TIMEOUT_S = 30
+
+
+def send(settings: Notify, read_secret: Callable[[str], str], result: dict[str, Any]) -> Iterator[Finding]:
+    """Gives what went wrong. `text` is the key that Slack and Mattermost show."""
+    causes = " ".join(finding["message"] for finding in result["findings"])
+    summary = f"{socket.gethostname()}: upgrade of {result['profile']}: {result['outcome']}. {causes}".strip()
+    body = json.dumps({"text": summary, **result}).encode()
+    if settings.command:
+        try:
+            subprocess.run(settings.command, input=body, timeout=TIMEOUT_S, check=True, capture_output=True)
+        except (OSError, subprocess.SubprocessError) as error:
+            yield _failed("command", type(error).__name__)
+    if settings.webhook or settings.webhook_secret:
+        try:
+            url = (
+                read_secret(settings.webhook_secret).strip()
+                if settings.webhook_secret
+                else str(settings.webhook)
+            )
+            urllib.request.urlopen(
+                urllib.request.Request(url, body, {"Content-Type": "application/json"}), timeout=TIMEOUT_S
+            ).close()
+        except (OSError, ValueError, http.client.HTTPException, Failure) as error:
+            # Never the error's text, which may quote the URL.
+            yield _failed("webhook", str(getattr(error, "code", None) or type(error).__name__))
+
+
+def _failed(kind: str, cause: str) -> Finding:
+    return Finding(
+        "notify-failed", f"The {kind} in notify failed ({cause}).", "Check it in host.yaml.", "warning"
+    )

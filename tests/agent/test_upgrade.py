@@ -1,0 +1,283 @@
+"""Upgrades, from the command line to a stand-in vLLM whose traits follow the image that runs."""
+
+import itertools
+import json
+import os
+import re
+import threading
+from dataclasses import replace
+
+import pytest
+
+from hostagent.agent.progress import Progress
+from hostagent.agent.upgrade.operations import BenchRequest, UpgradeRequest, Upgrades
+from hostagent.agent.watch.watcher import Watcher
+from hostagent.bench.endpoint import Endpoint
+from tests import samples
+from tests.checkpoints import known_model, write_checkpoint
+from tests.running import vllm_standin
+from tests.samples import codes
+from tests.standins import vllm
+
+TAG = "docker.io/vllm/vllm-openai:nightly"
+QUICK = {"repeats": 3, "output_tokens": 4, "skip_tasks": ["code"]}
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def host(host, gpus, monkeypatch):
+    """Serves the profile `x`. `publish` moves its tag to an image with the given traits."""
+    images, numbers = {}, itertools.count(2)
+
+    def unit():
+        return host.systemd.running.get("model@x.service", "")
+
+    def traits():
+        return next((it for image, it in images.items() if image in unit()), {})
+
+    def start_log(_):
+        asked = re.search(r"--attention-backend (\w+)", unit())
+        backend = traits().get("BACKEND", "FLASHINFER")
+        return vllm.start_log(backend, asked and backend != "?" and asked[1], traits().get("KV", 100_000))
+
+    def publish(**new):
+        images[image := f"{next(numbers):x}" * 64] = new
+        host.podman.registry[TAG] = image
+        host.systemd.broken |= {image} if "DIE" in new else set()
+        return image
+
+    def timed(endpoint, request, time_chat=Endpoint.time_chat):
+        """The requests are real and the clock isn't, so that no test depends on this machine's speed."""
+        timing = time_chat(endpoint, request)
+        slowdown = 1.8 if timing.prompt_tokens > traits().get("SLOW_ABOVE", 10**9) else 1
+        return replace(timing, ttft_s=timing.prompt_tokens / 1000, decode_s=slowdown * 0.04)
+
+    monkeypatch.setattr(Endpoint, "time_chat", timed)
+    (host.locations.runtime / "cdi.json").write_text(
+        json.dumps({"kind": "nvidia.com/gpu", "devices": [{"name": "0"}]})
+    )
+    model = write_checkpoint(host.folder / "m", *known_model("llama-3.2-1b"))
+    host.profile = {"runtime": "vllm", "image": TAG, "model": model, "context": "4k", "upgrade": QUICK}
+    host.publish, host.first_image = publish, publish()
+    host.write(x=host.profile)
+    host.ask("switch", "x")
+    monkeypatch.setattr(host.parts.journal, "start_log", start_log)
+    host.image = lambda: re.search(r"Image=(\w+)", unit())[1]
+    host.listen()
+    with vllm_standin(host.port, traits) as host.server:
+        yield host
+
+
+def errors(result):
+    return [it["code"] for it in result["findings"] if it["severity"] == "error"]
+
+
+def watch(host, seconds=20, remeasure=None):
+    watcher = Watcher(host.parts, remeasure)
+    for now in range(0, seconds, 5):
+        watcher.look(now, now)
+    return [
+        episode.finding.code
+        for episode in host.parts.store.open_episodes()
+        if "backend" in episode.key or "baseline" in episode.key
+    ]
+
+
+def test_an_equal_image_is_kept_and_becomes_the_baseline(cli, host):
+    assert cli("upgrade", "--json")["outcome"] == "unchanged"
+    image = host.publish()
+    assert "the image has moved" in cli("upgrade", "--check").stdout
+    assert (host.server.prompts, cli("switch", "x", "--json")["outcome"]) == ([], "unchanged")
+
+    first = cli("upgrade")
+    assert (host.image(), host.podman.find(TAG).id) == (image, image)
+    host.assert_settled()
+    host.publish()
+    assert ("Taking a baseline" in first.stderr, "Taking a baseline" in cli("upgrade").stderr) == (
+        True,
+        False,
+    )
+    cli("rollback")
+    assert host.image() == image
+
+
+@pytest.mark.parametrize(
+    ("traits", "expected"),
+    [
+        ({"BACKEND": "FLASH_ATTN"}, ["backend-changed"]),
+        ({"SLOW_ABOVE": 2000}, ["slower"]),
+        ({"NO_TOOLS": 1}, ["task-broke"]),
+        ({"KV": 80_000}, ["kv-cache-shrank"]),
+        ({"DIE": 1}, ["start-failed", "unknown-cause"]),
+    ],
+)
+def test_a_worse_image_is_rolled_back_and_not_tried_again_unless_asked(cli, host, traits, expected):
+    host.publish(**traits)
+    assert errors(cli("upgrade", "--json", exit_code=4)) == expected
+    assert host.image() == host.first_image == host.podman.find(TAG).id
+    host.assert_settled()
+    assert codes(cli("upgrade", "--json")) == ["image-rejected"]
+    assert errors(cli("upgrade", "--retry", "--json", exit_code=4)) == expected
+
+
+def test_could_not_tell_rolls_back_unless_configured_and_holds_no_grudge(cli, host):
+    image = host.publish(BACKEND="?")
+    assert errors(cli("upgrade", "--json", exit_code=4)) == ["could-not-tell"]
+    host.write(x={**host.profile, "upgrade": {**QUICK, "when_unsure": "keep"}})
+    assert "could-not-tell" in codes(cli("upgrade", "--json"))
+    assert host.image() == image
+
+
+def test_thresholds_are_the_profile_s(cli, host):
+    host.publish(SLOW_ABOVE=2000, KV=80_000)
+    host.write(x={**host.profile, "upgrade": {**QUICK, "max_slowdown": "50%", "max_capacity_loss": "25%"}})
+    assert cli("upgrade", "--json")["outcome"] == "done"
+
+
+def test_a_removed_flag_or_a_spoilt_baseline_is_refused_while_the_old_image_serves(cli, host):
+    image = host.publish()
+    host.podman.outputs = {host.first_image: "--host\n--max-model-len", image: "--host"}
+    assert codes(cli("upgrade", "--json", exit_code=3)) == ["flag-removed"]
+    host.podman.outputs = {}
+    host.server.refusal = lambda request: 503 if "tools" in request else None
+    assert codes(cli("upgrade", "--json", exit_code=3)) == ["could-not-tell"]
+    assert host.image() == host.first_image
+
+
+@pytest.mark.parametrize("step", ["baseline", "start", "verify", "trial"])
+@pytest.mark.parametrize("power_cut", [False, True])
+def test_a_crash_never_leaves_the_candidate_committed(host, step, power_cut):
+    def kill(event):
+        if event.get("step") == step:
+            raise Killed
+
+    host.publish()
+    with pytest.raises(Killed):
+        Upgrades(host.operations).upgrade(UpgradeRequest(), "tester", Progress(kill))
+    if power_cut:
+        host.systemd.reboot()
+    host.restart_daemon()
+    assert host.image() == host.first_image
+    assert host.ask("switch", "x")["outcome"] == "unchanged"
+    host.assert_settled()
+
+
+def test_unattended_upgrades_take_only_profiles_that_opt_in_and_notify(cli, host):
+    host.publish(NO_TOOLS=1)
+    assert cli("upgrade", "--auto", "--json")["upgrades"] == []
+    posted, note = [], host.folder / "note"
+    with vllm_standin() as webhook:
+        webhook.refusal = lambda body: posted.append(body) or 500
+        notify = {"command": ["cp", "/dev/stdin", str(note)], "webhook": f"{webhook.url}/s3cret"}
+        samples.write(host.folder, host={"port": host.port, "notify": notify})
+        host.write(x={**host.profile, "upgrade": {**QUICK, "auto": True}})
+        (result,) = cli("upgrade", "--auto", "--json", exit_code=4)["upgrades"]
+        cli("upgrade", "--auto")
+    assert posted == [json.loads(note.read_text())]
+    assert "upgrade of x: rolled-back. The task tool-call passed before" in posted[0]["text"]
+    assert (codes(result)[-1], "s3cret" in json.dumps(result)) == ("notify-failed", False)
+
+
+def test_vary_measures_each_value_and_restores_what_ran(cli, host, tmp_path):
+    before = host.serving()
+    options = [
+        "bench",
+        "run",
+        "--repeats",
+        2,
+        "--output-tokens",
+        4,
+        "-o",
+        tmp_path / "r.json",
+        "--json",
+        "--vary",
+    ]
+    results = cli(*options, "attention_backend=flashinfer,FLASH_ATTN")["results"]
+    assert [it["attention_backend"] for it in results] == ["flashinfer", "flash_attn"]
+    assert len(list(tmp_path.glob("r-attention_backend-*.json"))) == 2
+    assert host.serving() == before
+    assert [it.outcome for it in host.parts.store.history(2)] == ["measured"] * 2
+    host.assert_settled()
+    for bad in ("image=docker.io/x/y", "context=lots", "gpu_layers=3"):
+        cli(*options, bad, exit_code=2)
+
+
+def test_a_cancelled_benchmark_keeps_its_samples(host):
+    progress = Progress(lambda event: "round 3" in event.get("text", "") and progress.cancel())
+    (result,) = Upgrades(host.operations).bench(BenchRequest(output_tokens=4), "tester", progress)["results"]
+    assert ([len(it["decode_tps"]) for it in result["points"]], result["is_complete"]) == ([2, 2], False)
+
+
+def test_prune_shows_first_and_frees_only_what_was_fetched_and_is_not_kept(cli, host, hub):
+    previous = host.publish()
+    cli("upgrade")
+    current = host.publish()
+    cli("upgrade")
+    rejected = host.publish(NO_TOOLS=1)
+    cli("upgrade", exit_code=4)
+    host.podman.images["localhost/theirs:1"] = "f" * 64
+    hub.repositories = {
+        f"org/{name}": {"m-F16.gguf": host.model.read_bytes() + name.encode()} for name in ("gone", "kept")
+    }
+    host.write(b={"model": "org/gone"}, c={"model": "org/kept"})
+    files = [
+        host.parts.store.find_revision(host.ask("pull", name)["revision"]).models[0].files[0].path
+        for name in "bc"
+    ]
+    (host.folder / "b.yaml").unlink()
+    host.tidy()
+
+    assert {it["id"] for it in cli("prune", "--json")["items"]} == {host.first_image, rejected, files[0]}
+    assert host.podman.find(rejected)
+    cli("prune", "--yes")
+    assert set(host.podman.images.values()) == {"1" * 64, previous, current, "f" * 64}
+    assert [os.path.lexists(path) for path in files] == [False, True]
+    assert "nothing to free" in cli("prune").stderr
+
+
+def test_the_watch_notices_a_backend_that_changed_or_is_not_the_one_asked_for(host, monkeypatch):
+    details = host.systemd.details
+    monkeypatch.setattr(
+        host.systemd, "details", lambda unit: replace(details(unit), invocation=str(host.serving()))
+    )
+    assert watch(host) == []
+    for traits, settings, expected in [
+        ({"BACKEND": "FLASH_ATTN"}, {}, ["backend-changed"]),
+        ({"BACKEND": "?"}, {}, ["backend-unknown"]),
+        (
+            {},
+            {"env": {"VLLM_ATTENTION_BACKEND": "TRITON_ATTN"}},
+            ["backend-mismatch", "backend-variable-ignored"],
+        ),
+        ({}, {"attention_backend": "flash_attn"}, []),
+    ]:
+        host.publish(**traits)
+        host.write(x={**host.profile, **settings})
+        host.ask("pull", "x")
+        host.ask("switch", "x")
+        assert sorted(watch(host, 40)) == expected
+
+
+def test_a_new_driver_makes_the_baseline_stale_and_an_idle_server_is_measured_again(cli, host, gpus):
+    gpus("gpu 24500 500")
+    host.write(x={**host.profile, "gpus": [0], "gpu_memory": 0.5, "upgrade": {**QUICK, "remeasure": True}})
+    host.ask("switch", "x")
+    host.publish()
+    cli("upgrade")
+    gpus("gpu 24500 500", "driver 590.1")
+    assert watch(host) == ["baseline-stale"]
+
+    measured = threading.Event()
+    watch(host, 1000, lambda revision: (Upgrades(host.operations).remeasure(revision), measured.set()))
+    assert measured.wait(60)
+    assert (host.parts.store.baseline("x").driver, watch(host, 40)) == ("590.1", [])
+
+
+def test_a_long_context_on_a_blackwell_workstation_card_gets_advice_to_measure(cli, host):
+    samples.write(host.folder, host={"gpus": [{"name": "RTX PRO 6000", "memory": "95 GiB"}]})
+    for settings, expected in (({}, ["backend-unmeasured"]), ({"attention_backend": "flashinfer"}, [])):
+        host.write(x={**host.profile, "gpus": [0], "context": "64k", **settings})
+        assert codes(cli("plan", "x", "--json")) == expected

@@ -1,0 +1,124 @@
+"""Upgrades through a real registry with a moving tag. The slower cases run with `scripts/test matrix`."""
+
+import json
+
+import pytest
+
+from tests.machine.gpu import CARD, vllm
+from tests.machine.images import LLAMA_IMAGE, PYTHON_IMAGE
+from tests.machine.operator import llama
+
+TAG = "localhost:5000/vllm:nightly"
+# Emulation is noisy, so only gross changes count here. The statistics have tests of their own.
+QUICK = {"contexts": [256, 2048], "repeats": 3, "output_tokens": 8, "max_slowdown": "40%"}
+
+
+@pytest.fixture(scope="module")
+def host(operator, gpu):
+    operator.machine.write("/srv/nvml", CARD)
+    operator.machine.write("/srv/shared/tokens", "200000")
+    notify = {"command": ["cp", "/dev/stdin", "/srv/notified"]}
+    operator.write_profile("host", {"quality": {"sandbox_image": PYTHON_IMAGE}, "notify": notify})
+    operator.write_profile("nightly", vllm(0.6, image=TAG, upgrade={**QUICK, "auto": True}))
+    operator.start_registry()
+    operator.publish("localhost/vllm:latest", TAG, "EDITION=first")
+    operator.hostagent("switch", "nightly", "--wait")
+    yield operator
+    operator.run("cd /etc/hostagent; rm -f host.yaml nightly.yaml real.yaml")
+
+
+def running_image(host, profile="nightly"):
+    return host.run(f"podman inspect --format '{{{{.ImageName}}}}' model-{profile}").stdout.strip()
+
+
+def assert_rolled_back(host, expected, profile="nightly"):
+    before = running_image(host, profile)
+    result = host.hostagent("upgrade", profile, exit_code=4)
+    assert [it["code"] for it in result["findings"] if it["severity"] == "error"] == expected
+    assert (
+        running_image(host, profile) == before == result["current"]["image"] != result["candidate"]["image"]
+    )
+    assert "@sha256:" in before
+    return result
+
+
+@pytest.mark.system
+@pytest.mark.matrix
+def test_an_equal_image_is_kept_by_the_timer_s_unit_which_notifies(host):
+    before = running_image(host)
+    host.publish("localhost/vllm:latest", TAG, "EDITION=second")
+    host.run("systemctl start hostagent-upgrade.service || journalctl -u hostagent-upgrade")
+    result = json.loads(host.run("cat /srv/notified").stdout)
+    assert (result["outcome"], result["comparison"]["verdict"]) == ("done", "unchanged"), result
+    assert before != running_image(host) == result["candidate"]["image"]
+    assert host.run("systemctl is-enabled hostagent-upgrade.timer", check=False).stdout.strip() == "disabled"
+
+
+@pytest.mark.system
+@pytest.mark.matrix
+def test_an_image_that_loses_flashinfer_is_rolled_back_remembered_and_pruned(host):
+    host.publish("localhost/vllm:latest", TAG, "STANDIN_BACKEND=FLASH_ATTN")
+    rejected = assert_rolled_back(host, ["backend-changed"])["candidate"]["image"]
+    assert host.hostagent("upgrade")["outcome"] == "skipped"
+    assert host.hostagent("switch", "nightly")["outcome"] == "unchanged"
+    assert host.hostagent("prune", "--yes")["items"]
+    assert host.run(f"podman image exists {rejected}", check=False).returncode == 1
+    host.run(f"podman image exists {running_image(host)} && podman image exists localhost/vllm:latest")
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("trait", "expected", "words"),
+    [
+        ("SLOW_ABOVE=1500", ["slower"], "Decoding at 2,048 tokens"),
+        ("NO_TOOLS=1", ["task-broke"], "tool-call"),
+        ("DIE=1", ["start-failed", "driver-too-old"], "too old"),
+    ],
+)
+def test_a_worse_image_is_rolled_back_with_its_reason(host, trait, expected, words):
+    host.publish("localhost/vllm:latest", TAG, f"STANDIN_{trait}")
+    assert words in assert_rolled_back(host, expected)["findings"][-1]["message"]
+
+
+@pytest.mark.matrix
+def test_a_daemon_killed_during_the_trial_leaves_the_old_image(host):
+    before = running_image(host)
+    host.publish("localhost/vllm:latest", TAG, "EDITION=third")
+    with host.begin("upgrade", until="Trying it out") as command:
+        host.run("systemctl kill --signal=KILL hostagent")
+        command.communicate(timeout=240)
+    assert (command.returncode, running_image(host)) == (4, before)
+
+
+@pytest.mark.matrix
+def test_generated_code_runs_with_no_network_no_privilege_and_nothing_to_write_to(host):
+    checks = [
+        "import os, socket",
+        "assert [name for _, name in socket.if_nameindex()] == ['lo']",
+        "assert os.getuid() == 65534 and os.statvfs('/').f_flag & os.ST_RDONLY",
+        "assert open('/sys/fs/cgroup/pids.max').read() == '32\\n'",
+    ]
+    task = {"name": "confined", "prompt": "runs(text)", "python": "\n".join(checks)}
+    host.machine.write("/etc/hostagent/tasks/own.yaml", json.dumps({"tasks": [task]}))
+    containers = host.run("podman ps -aq").stdout
+    try:
+        result = host.hostagent("quality")
+    finally:
+        host.run("rm -r /etc/hostagent/tasks")
+    assert (len(result["tasks"]), result["score"]) == (8, 1)
+    assert host.run("podman ps -aq").stdout == containers
+
+
+@pytest.mark.matrix
+def test_real_llama_server_is_kept_when_equal_and_rejected_without_flash_attention(host):
+    tag = "localhost:5000/llama:server"
+    settings = {**QUICK, "contexts": [400, 800], "output_tokens": 32, "repeats": 5}
+    host.write_profile("real", llama("real", image=tag, context=1024, upgrade=settings))
+    host.publish(LLAMA_IMAGE, tag, "EDITION=first")
+    host.hostagent("switch", "real")
+    host.publish(LLAMA_IMAGE, tag, "EDITION=second")
+    assert host.hostagent("upgrade")["outcome"] == "done"
+    host.publish(LLAMA_IMAGE, tag, "LLAMA_ARG_FLASH_ATTN=off")
+    result = assert_rolled_back(host, ["backend-changed"], "real")
+    assert "from flash_attn to standard" in result["findings"][-1]["message"]
+    assert host.answering() == "real"
