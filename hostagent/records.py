@@ -98,7 +98,8 @@ class Rejection:
 class Fetched:
     """Something that hostagent itself brought to this host, and so may remove."""
 
-    kind: Literal["image", "model"]
+    kind: Literal["image", "model", "tag"]
+    """A tag is hostagent's own, on an image that someone else brought."""
     id: str
     """An image's ID, or a file's real path."""
     name: str

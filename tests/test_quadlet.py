@@ -54,7 +54,8 @@ def test_the_reference_profile_has_what_tensor_parallelism_needs(cli, tmp_path):
         assert expected in line
 
 
-TEXT = st.text(st.characters() | st.sampled_from("\"'\\%$;# \n\t\r=[]{}"), max_size=12)
+# Joined from a list, since st.text would drown the special characters among all the others.
+TEXT = st.lists(st.characters() | st.sampled_from("\"'\\%$;# \n\t\r=[]{}"), max_size=8).map("".join)
 
 
 @given(args=st.lists(TEXT, min_size=1, max_size=4), value=TEXT)

@@ -44,7 +44,9 @@ class Resolver:
             else self._download(model.reference, progress)
             for model in known.models
         ]
-        self._parts.podman.keep(image)
+        store = self._parts.store
+        if (tag := self._parts.podman.keep(image)) and all(item.id != image.id for item in store.fetched()):
+            store.add_fetched(Fetched("tag", str(image.id), tag, 0))
         return self._build(image, models)
 
     def _pull(self, local: Image, progress: Progress) -> Image:

@@ -24,7 +24,7 @@ body { max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
 figcaption { font-weight: 600 } svg text { fill: currentColor; font-size: 12px } .grid { stroke: #8884 }
 .wide { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem .8rem; border-bottom: 1px solid #8884; text-align: right; white-space: nowrap }
-th:first-child, td:first-child { text-align: left; padding-left: 0 }
+th { white-space: normal } th:first-child, td:first-child { text-align: left; padding-left: 0 }
 .key { margin-right: 1.5rem; white-space: nowrap } .error b { color: #d55e00 } small { opacity: .75 }
 """
 

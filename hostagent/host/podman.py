@@ -58,17 +58,28 @@ class Podman:
         )
         return Image(reference, attributes["Id"], digest if is_published else None)
 
-    def keep(self, image: Image) -> None:
-        """Tags it, so that it outlives a moved tag and `podman image prune`.
+    def keep(self, image: Image) -> str | None:
+        """Tags it, so that it outlives a moved tag and `podman image prune`. Gives the tag if it is new.
 
         The tag is in the image's own repository, since only then does `repository@digest` still find it.
         """
         assert image.id
         repository = image.repository if image.digest else "localhost/hostagent"
+        tag = f"hostagent-{image.id[:12]}"
         with self._explained(f"tag {image.reference}"):
             stored = self._client.images.get(image.id)
-            if f"{repository}:{(tag := f'hostagent-{image.id[:12]}')}" not in stored.tags:
-                stored.tag(repository, tag)
+            if f"{repository}:{tag}" in stored.tags:
+                return None
+            stored.tag(repository, tag)
+        return f"{repository}:{tag}"
+
+    def untag(self, image_id: str, name: str) -> None:
+        """The image itself stays, even with no tag left."""
+        repository, _, tag = name.rpartition(":")
+        with self._explained(f"untag {name}"), contextlib.suppress(NotFound):
+            self._client.api.post(
+                f"/images/{image_id}/untag", params={"repo": repository, "tag": tag}
+            ).raise_for_status()
 
     def point_tag_at(self, image: Image) -> None:
         """Makes the tag in the image's reference name it."""

@@ -63,7 +63,8 @@ def known_cause(lines: Sequence[str], causes: Sequence[Cause]) -> Finding | None
         pattern = re.compile(cause.pattern)
         for line in reversed(lines):
             if found := pattern.search(line):
-                return Finding(cause.code, line[found.start() :][:600], cause.fix.format(**found.groupdict()))
+                message = f"The log says: {line[found.start() :][:600]}"
+                return Finding(cause.code, message, cause.fix.format(**found.groupdict()))
     return None
 
 

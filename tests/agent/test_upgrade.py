@@ -238,6 +238,16 @@ def test_prune_shows_first_and_frees_only_what_was_fetched_and_is_not_kept(cli, 
     assert "nothing to free" in cli("prune").stderr
 
 
+def test_prune_takes_only_its_own_tag_off_an_image_that_someone_else_brought(cli, host):
+    host.podman.images["localhost/theirs:1"] = "f" * 64
+    host.write(b={"image": "localhost/theirs:1"})
+    host.ask("pull", "b")
+    (host.folder / "b.yaml").unlink()
+    host.tidy()
+    assert [it["kind"] for it in cli("prune", "--yes", "--json")["items"]] == ["tag"]
+    assert [name for name, image in host.podman.images.items() if image == "f" * 64] == ["localhost/theirs:1"]
+
+
 def test_the_watch_notices_a_backend_that_changed_or_is_not_the_one_asked_for(host, monkeypatch):
     details = host.systemd.details
     monkeypatch.setattr(

@@ -112,7 +112,12 @@ class Podman:
         return replace(Image(reference), id=self.images[reference])
 
     def keep(self, image):
+        is_new = image.id not in self.images
         self.images[image.id] = image.id
+        return image.id if is_new else None
+
+    def untag(self, image_id, name):
+        del self.images[name]
 
     def point_tag_at(self, image):
         self.images[image.reference] = image.id

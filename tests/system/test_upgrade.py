@@ -6,7 +6,7 @@ import pytest
 
 from tests.machine.gpu import CARD, vllm
 from tests.machine.images import LLAMA_IMAGE, PYTHON_IMAGE
-from tests.machine.operator import llama
+from tests.machine.operator import llama, sidecar
 
 TAG = "localhost:5000/vllm:nightly"
 # Emulation is noisy, so only gross changes count here. The statistics have tests of their own.
@@ -61,7 +61,15 @@ def test_an_image_that_loses_flashinfer_is_rolled_back_remembered_and_pruned(hos
     rejected = assert_rolled_back(host, ["backend-changed"])["candidate"]["image"]
     assert host.hostagent("upgrade")["outcome"] == "skipped"
     assert host.hostagent("switch", "nightly")["outcome"] == "unchanged"
-    assert host.hostagent("prune", "--yes")["items"]
+    host.write_profile("theirs", sidecar(image="localhost/vllm:latest"))
+    host.hostagent("pull", "theirs")
+    host.run("rm /etc/hostagent/theirs.yaml")
+    host.eventually("test ! -e /etc/containers/systemd/model@theirs.container")
+    pruned = host.hostagent("prune", "--yes")
+    assert ({it["kind"] for it in pruned["items"]}, pruned["findings"]) == ({"image", "tag"}, [])
+    assert (
+        "hostagent-" not in host.run("podman inspect --format '{{.RepoTags}}' localhost/vllm:latest").stdout
+    )
     assert host.run(f"podman image exists {rejected}", check=False).returncode == 1
     host.run(f"podman image exists {running_image(host)} && podman image exists localhost/vllm:latest")
 

@@ -26,12 +26,14 @@ def unneeded(parts: Parts) -> list[Fetched]:
     }
     needed = {*images, *(file.path for model in models for file in model.files)}
     fetched = [item for item in parts.store.fetched() if item.id not in needed]
-    return [item for item in fetched if item.kind == "image" or not _is_linked_by_others(item)]
+    return [item for item in fetched if item.kind != "model" or not _is_linked_by_others(item)]
 
 
 def remove(parts: Parts, item: Fetched) -> None:
     if item.kind == "image":
         parts.podman.remove(item.id, item.name)
+    elif item.kind == "tag":
+        parts.podman.untag(item.id, item.name)
     else:
         # The snapshot's link, the repository's blob, and where the cache shares blobs, the shared one.
         for link in item.links:
