@@ -95,7 +95,7 @@ class Store:
             _update(database, switch)
 
     def commit(self, switch: Switch, target: Revision | None) -> None:
-        """The point of no return: ends the switch and makes its target the group's choice, at once."""
+        """The point of no return: records the step and makes the target the group's choice, at once."""
         with self._writing() as database:
             database.execute("DELETE FROM commitments WHERE group_name = ?", (switch.group,))
             if target:

@@ -61,6 +61,8 @@ class Transaction:
 
     def recover(self) -> Switch:
         """Takes over a switch whose daemon died."""
+        if self._record.step == "install":
+            return self._enforce_commit()
         try:
             # Until its commit step, a candidate hasn't passed its trial.
             may_finish = (
@@ -144,13 +146,30 @@ class Transaction:
 
     def _commit(self) -> Switch:
         self._step("commit", "Committing")
-        self._parts.store.commit(self._ended("done"), self._target)
+        self._parts.store.commit(replace(self._record, step="install"), self._target)
+        self._note(step="install")
         # Nothing after the commit may undo it. The daemon's upkeep writes the files again, and reloads.
         try:
             self._parts.units.sync()
         except Exception:
             log.exception("writing units after a commit failed")
         self._report(*(it for it in self._parts.units.findings if it.profile == self._record.profile))
+        return self._finish("done")
+
+    def _enforce_commit(self) -> Switch:
+        """A power cut between the commit and the unit files has booted the old choice."""
+        systemd, units = self._parts.systemd, self._parts.units
+        try:
+            if (running := units.running().get(self._record.group)) and running != self._target:
+                systemd.stop(unit_name(running.profile)).result()
+            units.sync()
+            units.reload()
+            if self._target:
+                self._require_started(self._target, systemd.start(unit_name(self._target.profile)).result())
+                self._verify(self._target)
+        except Exception as error:
+            self._report(*as_failure(error).findings, *self._explain(self._target))
+            return self._finish("failed")
         return self._finish("done")
 
     def _undo(self, error: Exception | None) -> Switch:
@@ -239,7 +258,8 @@ class Transaction:
         log.info("step", switch=self._record.id, step=name, profile=self._record.profile)
 
     def _finish(self, outcome: Outcome) -> Switch:
-        self._record = record = self._ended(outcome)
+        self._note(outcome=outcome, duration_s=round(max(time.time() - self._record.started_at, 0), 2))
+        record = self._record
         self._save_if_possible()
         write = log.info if outcome in ("done", "unchanged", "measured", "cancelled") else log.error
         causes = " ".join(finding.message for finding in record.findings)
@@ -252,11 +272,6 @@ class Transaction:
             findings=causes,
         )
         return record
-
-    def _ended(self, outcome: Outcome) -> Switch:
-        return replace(
-            self._record, outcome=outcome, duration_s=round(max(time.time() - self._record.started_at, 0), 2)
-        )
 
     def _save_if_possible(self) -> None:
         """A full disk must not stop the old model from coming back."""

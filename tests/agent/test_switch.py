@@ -55,6 +55,22 @@ def test_a_switch_killed_at_any_step_ends_in_one_of_two_states(host, step, targe
     host.assert_settled()
 
 
+@pytest.mark.parametrize("target", ["b", "a"])
+def test_a_power_cut_between_the_commit_and_the_unit_files_ends_with_the_committed_revision(host, target):
+    host.write(**{target: {"args": ["--new"]}})
+    with pytest.raises(Killed):
+        host.ask(
+            "switch",
+            target,
+            at_step("commit", lambda _: setattr(host.parts.units, "sync", lambda: kill(None))),
+        )
+    host.systemd.reboot()
+    host.restart_daemon()
+    (record,) = host.parts.store.history(1)
+    assert (record.outcome, host.serving()) == ("done", {target: record.revision})
+    host.assert_settled()
+
+
 @pytest.mark.parametrize("step", STEPS[:-1])
 def test_a_cancellation_at_any_step_leaves_the_old_model(host, step):
     before = host.serving()
