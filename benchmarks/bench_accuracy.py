@@ -1,68 +1,65 @@
-"""`bench` against real llama-server: its own timings, and how often it is found to regress against itself."""
+"""`bench` against real llama-server: its own timings, and how often it seems to regress against itself."""
 
 import itertools
+import tempfile
 from collections import Counter
+from pathlib import Path
 from statistics import median
 
 from hostagent.bench.compare import compare
 from hostagent.bench.endpoint import Endpoint
 from hostagent.bench.sweep import Settings, Sweep
 from tests.bench.test_compare import alarm_rate
-from tests.machine.smollm import smollm
+from tests.machine.tiny import write_tiny
 from tests.machine.vm import free_port
 from tests.running import llama_server
 
 RUNS = 21
-SHORT = Settings(contexts=(128, 192), output_tokens=8)
-FULL_LENGTH = Settings(contexts=(512,))
+SETTINGS = Settings(contexts=(400, 640), output_tokens=64)
 
 
-class Recording(Endpoint):
-    timings = []  # noqa: RUF012
+def real_runs():
+    """A generated model, since a trained one takes an hour on a small CPU."""
+    port, results, timings = free_port(), [], []
 
-    def time_chat(self, request):
-        self.timings.append(super().time_chat(request))
-        return self.timings[-1]
+    class Recording(Endpoint):
+        def time_chat(self, request):
+            timings.append(super().time_chat(request))
+            return timings[-1]
+
+    with tempfile.TemporaryDirectory() as folder:
+        model = write_tiny(Path(folder, "m.gguf"), layers=3, width=256, heads=4)
+        # One thread, so that the client has a core of its own.
+        with llama_server(["-m", model, "--port", port, "-c", 1024, "-np", 1, "-t", 1, "--metrics"]):
+            for _ in range(RUNS):
+                sweep = Sweep(Recording(f"http://127.0.0.1:{port}"), SETTINGS, lambda _: None)
+                sweep.run()
+                results.append(sweep.result())
+    return results, timings
 
 
 def main():
-    for longest in (2048, 16384, 131072):
-        print(
-            f"Simulated to {longest}: {alarm_rate(longest, 0, 5000):.2%} false alarms, "
-            f"{alarm_rate(longest, 0.1, 5000):.1%} caught"
-        )
-    port, results = free_port(), []
-    # One thread, so that the client has a core of its own.
-    with llama_server(
-        ["-m", smollm(), "--port", port, "-c", 512, "-np", 1, "-t", 1, "--metrics", "--cache-ram", 0]
-    ):
-        Sweep(Recording(f"http://127.0.0.1:{port}"), FULL_LENGTH, lambda _: None).run()
-        for _ in range(RUNS):
-            sweep = Sweep(Endpoint(f"http://127.0.0.1:{port}"), SHORT, lambda _: None)
-            sweep.run()
-            results.append(sweep.result())
+    results, timings = real_runs()
     errors = {
         "decode": [
             (it.output_tokens - 1) / it.decode_s / it.server_timings["predicted_per_second"] - 1
-            for it in Recording.timings
+            for it in timings
         ],
         "prefill": [
-            it.prompt_tokens / it.ttft_s / it.server_timings["prompt_per_second"] - 1
-            for it in Recording.timings
+            it.prompt_tokens / it.ttft_s / it.server_timings["prompt_per_second"] - 1 for it in timings
         ],
     }
     for name, values in errors.items():
         within = sum(abs(it) <= 0.05 for it in values)
-        print(
-            f"{name} against the server's timings: median {median(values):+.1%}; "
-            f"{within} of {len(values)} within 5%"
-        )
+        print(f"{name} against the server: median {median(values):+.1%}; {within} of {len(values)} within 5%")
     comparisons = [compare(old, new) for old, new in itertools.pairwise(results)]
     print(f"Each run against the one before: {dict(Counter(it.verdict for it in comparisons))}")
-    print(
-        "Median noise in decoding: "
-        f"{median(point.decode.noise for it in comparisons for point in it.points):.1%}"
-    )
+    points = [point for it in comparisons for point in it.points]
+    print(f"Median noise within runs: {median(it.decode.noise for it in points):.1%}")
+    print(f"Median change between runs: {median(abs(it.decode.change) for it in points):.1%}", flush=True)
+    for longest in (2048, 16384, 131072):
+        false, caught = (alarm_rate(longest, drop, 5000) for drop in (0, 0.1))
+        print(f"Simulated up to {longest}: {false:.2%} false alarms, {caught:.1%} of 10% drops caught")
 
 
 if __name__ == "__main__":
