@@ -10,7 +10,9 @@ import time
 from pathlib import Path
 
 BOOT_TIMEOUT_S = 300
-KERNEL_OPTIONS = "root=/dev/nvme0n1 rw console=ttyS0 quiet mitigations=off audit=0 net.ifnames=0"
+# Emulating two CPUs, QEMU 7.2 now and then trips the kernel as it patches its own code at boot.
+BOOT_ATTEMPTS = 4
+KERNEL_OPTIONS = "root=/dev/nvme0n1 rw console=ttyS0 quiet panic=-1 mitigations=off audit=0 net.ifnames=0"
 
 
 def free_port():
@@ -48,6 +50,19 @@ class Machine:
         shutil.rmtree(self.scratch)
 
     def boot(self):
+        for _ in range(BOOT_ATTEMPTS):
+            self._start_qemu()
+            deadline = time.monotonic() + BOOT_TIMEOUT_S
+            while self.qemu.poll() is None and time.monotonic() < deadline:
+                if self.run("true", check=False).returncode == 0:
+                    return
+                time.sleep(1)
+            self.cut_power()
+            if "Kernel panic" not in (console := (self.scratch / "console.log").read_text(errors="replace")):
+                break
+        raise RuntimeError(f"The test machine didn't boot:\n{console[-4000:]}")
+
+    def _start_qemu(self):
         accelerator = os.environ.get("HOSTAGENT_TEST_ACCEL", "tcg")
         self.qemu = subprocess.Popen(
             [
@@ -62,12 +77,6 @@ class Machine:
             ],
             stdin=subprocess.DEVNULL,
         )
-        deadline = time.monotonic() + BOOT_TIMEOUT_S
-        while self.run("true", check=False).returncode:
-            if self.qemu.poll() is not None or time.monotonic() > deadline:
-                console = (self.scratch / "console.log").read_text(errors="replace")
-                raise RuntimeError(f"The test machine didn't boot:\n{console[-4000:]}")
-            time.sleep(1)
 
     def power_off(self):
         self.run("systemctl poweroff", check=False)
