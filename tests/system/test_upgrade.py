@@ -17,6 +17,7 @@ QUICK = {"contexts": [256, 2048], "repeats": 3, "output_tokens": 8, "max_slowdow
 def host(operator, gpu):
     operator.machine.write("/srv/nvml", CARD)
     operator.machine.write("/srv/shared/tokens", "200000")
+    operator.machine.write("/srv/shared/gate", "")
     notify = {"command": ["cp", "/dev/stdin", "/srv/notified"]}
     operator.write_profile("host", {"quality": {"sandbox_image": PYTHON_IMAGE}, "notify": notify})
     operator.write_profile("nightly", vllm(0.6, image=TAG, upgrade={**QUICK, "auto": True}))
