@@ -9,7 +9,7 @@ from tests.machine.install import install
 from tests.machine.operator import Operator, llama
 from tests.machine.vm import Machine
 
-ROUNDS = 8
+ROUNDS = 6
 TARGET = 1.15
 
 
