@@ -1,4 +1,4 @@
-"""The test machine's disk: Debian 13 with systemd, Podman, a registry and hostagent's dependencies.
+"""The test machine's disk: Debian 13 with systemd, Podman, rpm, Cockpit, a registry and an ordinary user.
 
 Packages are only unpacked. No package script runs, nothing is mounted and nothing enters a chroot;
 the little set-up that the guest needs is in `guest/` and `_configure`.
@@ -8,12 +8,10 @@ import os
 import shlex
 import shutil
 import subprocess
-import sys
-import tomllib
 from pathlib import Path
 
 from tests.machine import images
-from tests.machine.cache import CHECKOUT, cached
+from tests.machine.cache import cached
 from tests.machine.smollm import smollm
 from tests.machine.vm import Machine
 
@@ -21,33 +19,31 @@ PACKAGES = """
     base-files base-passwd bash dash coreutils grep sed findutils tar gzip util-linux mount login passwd
     libc-bin procps iproute2 kmod udev systemd systemd-sysv libpam-systemd dbus dbus-user-session
     podman crun netavark nftables passt uidmap catatonit python3 python3-gi curl openssh-server
-    docker-registry linux-image-cloud-amd64
+    docker-registry linux-image-cloud-amd64 rpm sudo cockpit-ws cockpit-bridge cockpit-system
 """.split()  # noqa: SIM905
 GUEST = Path(__file__).with_name("guest")
-SITE_PACKAGES = "usr/local/lib/python3.13/dist-packages"
+USER = "op"
 ENABLED = ["ssh.service", "systemd-networkd.service"]
 MASKED = ["systemd-hwdb-update.service", "getty.target", "systemd-firstboot.service"]
 
 
 def disk():
     """A folder with `disk.img`, `vmlinuz` and the SSH `key`."""
-    dependencies = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
     settings = sorted(path for path in GUEST.rglob("*") if path.is_file())
     inputs = [
         Path(__file__),
         *settings,
-        dependencies,
         images.llama_archive().parent.name,
         smollm().parent.name,
     ]
-    return cached("disk", inputs, lambda folder: _build(folder, dependencies))
+    return cached("disk", inputs, _build)
 
 
-def _build(folder, dependencies):
+def _build(folder):
     root = folder / "root"
     _unpack_debian(root)
     _configure(root, folder / "key")
-    _install_python_packages(root, dependencies)
+    _compile_python(root)
     (root / "srv/models").mkdir(parents=True)
     shutil.copy(smollm(), root / "srv/models")
     shutil.copy(images.llama_archive(), root / "srv")
@@ -86,19 +82,27 @@ def _configure(root, key):
     _run("depmod", "-b", root, next(root.glob("usr/lib/modules/*")).name)
 
 
-def _install_python_packages(root, dependencies):
-    for_guest = ["--python-version=3.13", "--only-binary=:all:", f"--target={root / SITE_PACKAGES}"]
-    _run(sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", *for_guest, *dependencies)
+def _compile_python(root):
     # Compiling under emulation takes minutes, so the guest's Python does it here, as a plain process.
     libraries = root / "usr/lib/x86_64-linux-gnu"
     python = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, root / "usr/bin/python3.13"]
-    sources = [root / "usr/lib/python3.13", root / "usr/lib/python3", root / SITE_PACKAGES]
+    sources = [root / "usr/lib/python3.13", root / "usr/lib/python3"]
     _run(*python, "-IS", "-m", "compileall", "-qq", "-s", root, "-p", "/", *sources)
 
 
 def _import_images(folder):
     with Machine(folder, keep_changes=True) as machine:
-        machine.run(shlex.join(images.llama_import_command("/srv/llama.tar")), timeout_s=900)
+        import_llama = shlex.join(images.llama_import_command("/srv/llama.tar"))
+        machine.run(
+            f"""
+            pwconv; grpconv; touch /etc/subuid /etc/subgid; chmod u+s /usr/bin/new?idmap
+            useradd --create-home --shell /bin/bash {USER}
+            runuser --login {USER} --command {shlex.quote(import_llama)} &
+            {import_llama}
+            wait $!
+            """,
+            timeout_s=900,
+        )
         machine.run(
             f"""
             rm /srv/llama.tar
