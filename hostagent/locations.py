@@ -52,8 +52,10 @@ def of_user() -> Locations:
     )
 
 
-def for_client() -> Locations:
-    """A user with no hostagent of their own talks to the system's, where there is one."""
+def chosen(is_system: bool | None) -> Locations:
+    """Unless told, a user with no hostagent of their own talks to the system's, where there is one."""
+    if is_system is not None:
+        return of_system() if is_system else of_user()
     user, system = of_user(), of_system()
     has_own = user.config.exists() or user.control_socket.exists()
     return system if os.geteuid() == 0 or (system.control_socket.exists() and not has_own) else user

@@ -109,6 +109,8 @@ def _container(revision: Revision) -> Section:
         entries.append(("ShmSize", _size(revision.shm_bytes)))
     if revision.unlimited_processes:
         entries.append(("PidsLimit", -1))
+    if revision.podman_args:
+        entries.append(("PodmanArgs", _words(revision.podman_args)))
     entries += [("Volume", _volume(mount)) for mount in (*model_mounts(revision), *revision.volumes)]
     entries += [("Environment", _word(f"{name}={value}")) for name, value in revision.env]
     entries += [("Secret", f"{secret},type=env,target={name}") for name, secret in revision.secrets]

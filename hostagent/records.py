@@ -13,6 +13,17 @@ Outcome = Literal["done", "unchanged", "refused", "cancelled", "rolled-back", "f
 
 
 @dataclass(frozen=True)
+class Displaced:
+    """A container that someone started by hand, and whose port a switch takes over."""
+
+    id: str
+    name: str
+    url: str
+    unit: str | None = None
+    """Of someone's own, which runs it."""
+
+
+@dataclass(frozen=True)
 class Switch:
     """One run of the transaction."""
 
@@ -33,6 +44,7 @@ class Switch:
     """From the start job to the first token."""
     forced: bool = False
     findings: tuple[Finding, ...] = ()
+    displaced: Displaced | None = None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hostagent import codec
 from hostagent.config.host import Host
@@ -16,8 +17,14 @@ from hostagent.memory import cards
 from hostagent.memory.cards import Reading
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.base import CACHE_FOLDER, Release, Surroundings
+from hostagent.runtimes.flags import Flags
 
 MODEL_FOLDERS = ("/models/target", "/models/draft")
+
+
+class Address(NamedTuple):
+    address: str
+    port: int
 
 
 @dataclass(frozen=True)
@@ -90,6 +97,7 @@ class Revision:
     selinux_label: bool = True
     shm_bytes: int | None = None
     unlimited_processes: bool = False
+    podman_args: tuple[str, ...] = ()
 
     @functools.cached_property
     def id(self) -> str:
@@ -102,17 +110,30 @@ class Revision:
         return self.image.id is not None and all(model.files for model in self.models)
 
     @property
+    def addresses(self) -> tuple[Address, ...]:
+        """Those that it needs on the host. Clients use the first."""
+        return (Address(self.address, self.port),)
+
+    @property
     def is_loopback(self) -> bool:
         return ipaddress.ip_address(self.address).is_loopback
 
     @property
     def local_address(self) -> str:
         """Where the host itself reaches the server."""
-        return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.address, self.address)
+        return _local(self.address)
 
     @property
     def url(self) -> str:
-        return f"http://{socket_address(self.local_address, self.port)}"
+        return local_url(self.address, self.port)
+
+
+def local_url(address: str, port: int) -> str:
+    return f"http://{socket_address(_local(address), port)}"
+
+
+def _local(address: str) -> str:
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
 
 
 def socket_address(address: str, port: int) -> str:
@@ -145,6 +166,7 @@ def build(
     cache = (
         [Mount(f"hostagent-{name}-cache", CACHE_FOLDER)] if launch.keeps_cache and not has_own_cache else []
     )
+    shares_memory = Flags(profile.podman_args).value("--ipc") == "host"
     env = {**launch.env, **profile.env}
     return Revision(
         profile=name,
@@ -169,8 +191,10 @@ def build(
         host_network=profile.network == "host",
         # SELinux keeps confined containers away from /dev/nvidia*, unless the host's policy was changed.
         selinux_label=not gpus if profile.selinux_label is None else profile.selinux_label,
-        shm_bytes=profile.shm_bytes or launch.shm_bytes,
+        # Podman refuses a size for shared memory that is the host's.
+        shm_bytes=None if shares_memory else profile.shm_bytes or launch.shm_bytes,
         unlimited_processes=launch.unlimited_processes,
+        podman_args=profile.podman_args,
     )
 
 

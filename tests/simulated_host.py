@@ -7,7 +7,7 @@ import threading
 from hostagent import locations
 from hostagent.agent.api import Api
 from hostagent.agent.lock import HostLock
-from hostagent.agent.operations import Operations, Request
+from hostagent.agent.operations import Operations, SwitchRequest
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Progress
 from hostagent.agent.units import Units
@@ -76,7 +76,7 @@ class SimulatedHost:
 
     def ask(self, operation, profile=None, progress=None, **request):
         result = getattr(self.operations, operation)(
-            Request(profile, **request), "tester", progress or Progress()
+            SwitchRequest(profile, **request), "tester", progress or Progress()
         )
         self.tidy()
         return result

@@ -22,7 +22,7 @@ from pydantic import ValidationError
 
 from hostagent import codec
 from hostagent.agent import memory_check, operations, status
-from hostagent.agent.operations import Operations, Request, Result
+from hostagent.agent.operations import Operations, Request, Result, SwitchRequest
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Event, Progress, as_failure
 from hostagent.agent.resolve import Resolver
@@ -51,7 +51,7 @@ class Api(socketserver.ThreadingMixIn, socketserver.UnixStreamServer):
         self.parts, self.operations, self.on_change = parts, operations, on_change
         upgrades = Upgrades(operations)
         self.actions: dict[str, tuple[type[Request], Callable[[Any, str, Progress], Result]]] = {
-            "switch": (Request, operations.switch),
+            "switch": (SwitchRequest, operations.switch),
             "rollback": (Request, operations.rollback),
             "stop": (Request, operations.stop),
             "pull": (Request, operations.pull),
@@ -75,6 +75,7 @@ class _Handler(BaseHTTPRequestHandler):
                 "/v1/profiles/([^/]+)/unit": self._unit,
                 "/v1/history": self._history,
                 r"/v1/history/(\d{1,15})": self._switch,
+                "/v1/checkup": lambda: status.checkup(self.server.parts),
                 "/v1/logs": self._logs,
                 "/v1/plan": self._plan,
                 "/v1/diagnosis": lambda: status.diagnosis(self.server.parts, self._profile_to_read()),

@@ -14,6 +14,7 @@ from hostagent.memory.verdict import judge
 from hostagent.planning import report
 from hostagent.planning.planner import Planner
 from hostagent.planning.shapes import Shapes
+from hostagent.records import Displaced
 from hostagent.revision import Revision
 
 
@@ -36,10 +37,11 @@ def in_use(parts: Parts) -> dict[Revision, str]:
     return committed | dict.fromkeys(parts.units.running().values(), "running")
 
 
-def problems(parts: Parts, target: Revision) -> Iterator[Finding]:
+def problems(parts: Parts, target: Revision, displaced: Displaced | None = None) -> Iterator[Finding]:
     """The target stands for its group, so what the outgoing model will free counts as free."""
     configuration = parts.configuration()
     host, reading = parts.host(), parts.nvml.read() if target.gpus else Reading()
+    reading = reading.without(displaced.id) if displaced else reading
     planner = Planner(host, reading, Shapes(lambda: parts.hub(host)), parts.store.measurement)
     demand = planner.demand(target)
     neighbours = [

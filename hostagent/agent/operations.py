@@ -5,7 +5,7 @@ import time
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from hostagent.agent import preflight
+from hostagent.agent import preflight, takeover
 from hostagent.agent.lock import HostLock
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Progress
@@ -15,7 +15,7 @@ from hostagent.config.host import MAIN_GROUP
 from hostagent.config.values import quoted
 from hostagent.exits import Exit
 from hostagent.findings import Failure, Finding, Invalid, Refused, suggest
-from hostagent.records import Outcome, Switch
+from hostagent.records import Displaced, Outcome, Switch
 from hostagent.revision import Revision
 
 Result = dict[str, Any]
@@ -45,16 +45,21 @@ class Request:
     force: bool = False
 
 
+@dataclass(frozen=True)
+class SwitchRequest(Request):
+    take_over: bool = False
+
+
 class Operations:
     def __init__(self, parts: Parts, lock: HostLock) -> None:
         self.parts, self.lock = parts, lock
         self.under_way: dict[str, Progress] = {}
         """By the key that cancels each."""
 
-    def switch(self, request: Request, actor: str, progress: Progress) -> Result:
+    def switch(self, request: SwitchRequest, actor: str, progress: Progress) -> Result:
         name = request.profile or self.parts.configuration().default(request.group or MAIN_GROUP)
         if request.dry_run:
-            return self._dry_run(name, request.force)
+            return self._dry_run(name, request)
         self.parts.configuration().profile(name)
         with self.lock.held(f"a switch to {name} by {actor}", progress, request.wait):
             # Read again: the file may have changed during the wait.
@@ -65,16 +70,22 @@ class Operations:
                     "unknown-profile", f"{name} belongs to the group {group}.", "Leave out --group."
                 )
 
+            displaced = self._to_take_over(request, group)
+
             def resolve() -> Revision:
                 progress.step("resolve", f"Resolving {name}")
                 known = resolver.local()
                 if not known.is_pinned:
                     # Better refused before a long download than after it.
-                    preflight.check(self.parts, known, self.parts.units.running().get(group), request.force)
+                    preflight.check(
+                        self.parts, known, self.parts.units.running().get(group), request.force, displaced
+                    )
                 return resolver.fetch(known, progress)
 
             return self._transact(
-                Switch("switch", group, name, actor, time.time(), forced=request.force), progress, resolve
+                Switch("switch", group, name, actor, time.time(), forced=request.force, displaced=displaced),
+                progress,
+                resolve,
             )
 
     def rollback(self, request: Request, actor: str, progress: Progress) -> Result:
@@ -144,11 +155,18 @@ class Operations:
     def _transact(self, record: Switch, progress: Progress, resolve: Resolve) -> Result:
         return report(self.parts, self.transact(record, progress, resolve))
 
-    def _dry_run(self, name: str, force: bool) -> Result:
+    def _to_take_over(self, request: SwitchRequest, group: str) -> Displaced | None:
+        if not request.take_over:
+            return None
+        return takeover.find(self.parts, *self.parts.host().address_of(group), request.force)
+
+    def _dry_run(self, name: str, request: SwitchRequest) -> Result:
         configuration, units = self.parts.configuration(), self.parts.units
         target = Resolver(self.parts, configuration, name).local()
         outgoing = units.running().get(target.group)
-        findings = preflight.check(self.parts, target, outgoing, force)
+        findings = preflight.check(
+            self.parts, target, outgoing, request.force, self._to_take_over(request, target.group)
+        )
         before, after = units.installed_text(name), units.render(target, configuration)
         missing = [str(model.reference) for model in target.models if not model.files]
         return {

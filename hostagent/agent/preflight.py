@@ -1,8 +1,6 @@
 """Everything that can fail early, while the old model still serves."""
 
 import errno
-import shutil
-import socket
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,8 +9,10 @@ from hostagent.agent import memory_check
 from hostagent.agent.parts import Parts
 from hostagent.agent.resolve import lost_weights
 from hostagent.findings import Finding, Refused, has_error
-from hostagent.host import cdi
+from hostagent.host import cdi, ports
 from hostagent.host.podman import ContainerSummary
+from hostagent.host.survey import free_bytes
+from hostagent.records import Displaced
 from hostagent.revision import Revision, socket_address
 from hostagent.sizes import MIB, format_bytes
 
@@ -20,13 +20,18 @@ from hostagent.sizes import MIB, format_bytes
 MIN_FREE_BYTES = 128 * MIB
 
 
-def check(parts: Parts, target: Revision, outgoing: Revision | None, force: bool) -> list[Finding]:
+def check(
+    parts: Parts, target: Revision, outgoing: Revision | None, force: bool, displaced: Displaced | None = None
+) -> list[Finding]:
     """Refuses with every problem at once, or gives the warnings. `force` overrides only the memory budget."""
     parts.units.require_own_file(target.profile)
-    containers = parts.podman.containers()
+    containers = [it for it in parts.podman.containers() if not displaced or it.id != displaced.id]
+    free_soon = {
+        it.port for it in (*(outgoing.addresses if outgoing else ()), *target.addresses[: bool(displaced)])
+    }
     findings = [
         *_group(parts, target),
-        *_port(target, outgoing, containers),
+        *_port(target, free_soon, containers),
         *_container_name(target, outgoing, containers),
         *_disk(parts),
         *_volumes(target),
@@ -34,7 +39,10 @@ def check(parts: Parts, target: Revision, outgoing: Revision | None, force: bool
         *cdi.problems(target.gpus, parts.cdi_folders),
         *_way_back(outgoing),
         *_rejected_before(parts, target),
-        *(replace(it, severity="warning") if force else it for it in memory_check.problems(parts, target)),
+        *(
+            replace(it, severity="warning") if force else it
+            for it in memory_check.problems(parts, target, displaced)
+        ),
     ]
     findings = [replace(finding, profile=finding.profile or target.profile) for finding in findings]
     if has_error(findings):
@@ -50,25 +58,25 @@ def _group(parts: Parts, target: Revision) -> Iterator[Finding]:
         yield Finding("group-changed", message, f"First run: hostagent stop --group {group}")
 
 
-def _port(
-    target: Revision, outgoing: Revision | None, containers: list[ContainerSummary]
-) -> Iterator[Finding]:
-    address = socket_address(target.address, target.port)
-    is_held_by_outgoing = outgoing is not None and outgoing.port == target.port
-    with socket.socket(socket.AF_INET6 if ":" in target.address else socket.AF_INET) as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind((target.address, 0 if is_held_by_outgoing else target.port))
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                message = f"Can't listen on {address}: {error.strerror}."
-                yield Finding("port-unusable", message, "Change listen or port in host.yaml.")
-            elif holder := next((it.name for it in containers if target.port in it.ports), None):
-                fix = f"Stop it (podman stop {holder}), or change the port in host.yaml."
-                yield Finding("port-taken", f"{address} is held by the container {holder}.", fix)
-            else:
-                fix = f"Find the holder (ss -ltnp sport = :{target.port}), or change the port in host.yaml."
-                yield Finding("port-taken", f"{address} is in use.", fix)
+def _port(target: Revision, free_soon: set[int], containers: list[ContainerSummary]) -> Iterator[Finding]:
+    for address, port in target.addresses:
+        if (error := ports.bind_error(address, 0 if port in free_soon else port)) is None:
+            continue
+        where = socket_address(address, port)
+        if error.errno != errno.EADDRINUSE:
+            message = f"Can't listen on {where}: {error.strerror}."
+            yield Finding("port-unusable", message, "Change listen or port in host.yaml.")
+        elif holder := ports.holder(port, containers):
+            fix = f"Stop it (podman stop {holder.name}), or change the port in host.yaml."
+            yield Finding("port-taken", f"{where} is held by the container {holder.name}.", fix)
+            if not holder.profile and port == target.addresses[0].port:
+                message = f"hostagent can stop {holder.name}, and start it again if {target.profile} fails."
+                yield Finding(
+                    "takeover-offered", message, f"hostagent switch {target.profile} --take-over", "info"
+                )
+        else:
+            fix = f"Find the holder (ss -ltnp sport = :{port}), or change the port in host.yaml."
+            yield Finding("port-taken", f"{where} is in use.", fix)
 
 
 def _container_name(
@@ -84,9 +92,8 @@ def _container_name(
 
 def _disk(parts: Parts) -> Iterator[Finding]:
     folders = (parts.locations.state, parts.locations.quadlets, parts.podman.storage)
-    existing = (next(it for it in (folder, *folder.parents) if it.exists()) for folder in folders)
-    for folder in {it.stat().st_dev: it for it in existing}.values():
-        if (free := shutil.disk_usage(folder).free) < MIN_FREE_BYTES:
+    for folder, free in free_bytes(folders).items():
+        if free < MIN_FREE_BYTES:
             message = (
                 f"{folder} has {format_bytes(free)} free, and a switch needs {format_bytes(MIN_FREE_BYTES)}."
             )

@@ -156,3 +156,10 @@ def diagnosis(parts: Parts, name: str) -> dict[str, Any]:
     if known := parts.units.installed(name) or parts.configuration().profiles.get(name):
         return diagnose(log, RUNTIMES[known.runtime], wants_gpu=known.gpus != ()).report()
     return diagnose(log).report()
+
+
+def checkup(parts: Parts) -> dict[str, Any]:
+    """The part of `doctor` that only the daemon can do."""
+    held = {address.port for revision in parts.units.running().values() for address in revision.addresses}
+    findings = parts.units.findings if parts.store.in_flight() else parts.units.drift()
+    return {"ports": sorted(held), "findings": [asdict(finding) for finding in findings]}

@@ -12,7 +12,7 @@ from typing import Any
 
 import structlog
 
-from hostagent.agent import preflight
+from hostagent.agent import preflight, takeover
 from hostagent.agent.handover import Handover, is_off_its_gpus, starting_neighbours
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Cancelled, Progress, as_failure
@@ -94,7 +94,11 @@ class Transaction:
     def _check(self) -> None:
         if self._target:
             self._step("check", "Checking the host")
-            self._report(*preflight.check(self._parts, self._target, self._previous, self._record.forced))
+            self._report(
+                *preflight.check(
+                    self._parts, self._target, self._previous, self._record.forced, self._record.displaced
+                )
+            )
 
     def _await_turn(self) -> None:
         if self._target and (neighbours := starting_neighbours(self._parts, self._target)):
@@ -115,6 +119,9 @@ class Transaction:
             self._step("stop", f"Stopping {self._previous.profile}")
             self._parts.systemd.stop(unit_name(self._previous.profile)).result()
             self._release()
+        if self._target and (displaced := self._record.displaced):
+            self._step("stop", f"Stopping the container {displaced.name}")
+            takeover.displace(self._parts, displaced, self._target, self._progress.check)
 
     def _release(self) -> None:
         if self._previous and self._previous.gpus and self._target and self._target.gpus:
@@ -154,6 +161,8 @@ class Transaction:
         except Exception:
             log.exception("writing units after a commit failed")
         self._report(*(it for it in self._parts.units.findings if it.profile == self._record.profile))
+        if self._target and self._record.displaced:
+            self._report(takeover.farewell(self._parts, self._record.displaced, self._target))
         return self._finish("done")
 
     def _enforce_commit(self) -> Switch:
@@ -173,7 +182,7 @@ class Transaction:
         return self._finish("done")
 
     def _undo(self, error: Exception | None) -> Switch:
-        is_disrupted = self._record.step in DISRUPTIVE_STEPS
+        is_disrupted, displaced = self._record.step in DISRUPTIVE_STEPS, self._record.displaced
         self._report(*as_failure(error).findings if error else ())
         if not is_disrupted or (self._target and self._target == self._previous and self._is_left_running()):
             with contextlib.suppress(Failure):
@@ -185,15 +194,18 @@ class Transaction:
         try:
             self._withdraw_target()
             self._restore_previous()
+            self._restore_displaced()
         except Exception as second_error:
             self._report(*as_failure(second_error).findings, *self._explain(self._previous))
-            name = self._record.previous_profile or "the earlier state"
+            name = self._record.previous_profile or (displaced.name if displaced else "the earlier state")
             message = f"Couldn't bring back {name} either. THE GROUP {self._record.group} IS NOT SERVING."
             self._report(
                 Finding("rollback-failed", message, "Mend the cause above, then run `hostagent switch`.")
             )
             return self._finish("failed")
-        return self._finish("rolled-back" if error and self._previous else _outcome(error, "failed"))
+        return self._finish(
+            "rolled-back" if error and (self._previous or displaced) else _outcome(error, "failed")
+        )
 
     def _withdraw_target(self) -> None:
         # After a reboot the unit may already be running the earlier revision again.
@@ -222,6 +234,11 @@ class Transaction:
         self._require_started(previous, job.result())
         self._verify(previous)
         units.sync()
+
+    def _restore_displaced(self) -> None:
+        if self._target and (displaced := self._record.displaced):
+            self._progress.step("undo", f"Starting the container {displaced.name} again")
+            takeover.restore(self._parts, displaced, self._target.start_timeout_s)
 
     def _require_started(self, revision: Revision, result: str) -> None:
         unit = unit_name(revision.profile)

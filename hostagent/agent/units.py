@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -128,6 +128,26 @@ class Units:
             unit_files.check_with_generator(self._generator, self._locations.runtime, trial.profile, text)
             put(self._trials, trial.profile, text)
         self.findings = tuple(findings)
+
+    def drift(self) -> Iterator[Finding]:
+        """Where what systemd would run isn't what hostagent wrote."""
+        yield from self.findings
+        configuration, systemctl = load_configuration(self._locations.config), self._locations.systemctl
+        wanted, at_boot = self._wanted(configuration), self._boot_choices(configuration)
+        neighbours = _neighbours(wanted)
+        for name in self._store.units().keys() & wanted.keys() - {it.profile for it in self.findings}:
+            unit, file = self._systemd.details(quadlet.unit_name(name)), self._lasting.file(name)
+            if self._lasting.read(name) != self._render(wanted[name], neighbours, at_boot):
+                message, fix = f"{file} was changed or removed.", f"{systemctl} restart hostagent"
+            elif unit.load_state != "loaded" or unit.source_path != str(file):
+                message = f"systemd doesn't take model@{name} from {file}; it is {unit.load_state}."
+                fix = (
+                    f"{systemctl} unmask model@{name}; {systemctl} daemon-reload; "
+                    f"{systemctl} cat model@{name}"
+                )
+            else:
+                continue
+            yield Finding("unit-drifted", message, fix, profile=name)
 
     def reload(self) -> None:
         if self._needs_reload:

@@ -72,9 +72,7 @@ def read(kind: type[T], path: Path) -> T:
             content = file.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
             raise invalid(f"It is larger than {MAX_FILE_BYTES // MIB} MiB.")
-        text = content.decode(
-            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
-        )
+        text = content.decode(codec.encoding_of(content), "replace")
         if (version := codec.load(_Versioned, text).format) != FORMAT:
             raise invalid(
                 f"It has format {version}, and this hostagent reads {FORMAT}.", "Upgrade hostagent."

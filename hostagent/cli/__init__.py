@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from hostagent import __version__, locations
-from hostagent.cli import bench, changes, memory, profiles, reports, upgrades
+from hostagent.cli import bench, changes, memory, profiles, reports, starting, upgrades
 from hostagent.cli.session import Session, command
 from hostagent.findings import Failure
 
@@ -22,7 +22,7 @@ def main(context: click.Context, config: Path | None, is_system: bool | None) ->
     Exit codes: 0 done; 1 failed; 2 bad usage or configuration;
     3 refused, nothing changed; 4 failed and rolled back; 5 could not tell.
     """
-    where = {None: locations.for_client, True: locations.of_system, False: locations.of_user}[is_system]()
+    where = locations.chosen(is_system)
     context.obj = Session(where._replace(config=config.absolute()) if config else where, config is not None)
 
 
@@ -44,6 +44,7 @@ for each in (
     *memory.COMMANDS,
     *bench.COMMANDS,
     *upgrades.COMMANDS,
+    *starting.COMMANDS,
     daemon,
 ):
     main.add_command(each)

@@ -14,6 +14,7 @@ import click
 from hostagent.cli import live, text
 from hostagent.cli.changes import force_option, group_option, wait_option
 from hostagent.cli.client import Json
+from hostagent.cli.completion import profile_argument
 from hostagent.cli.follow import follow
 from hostagent.cli.session import Session, command
 from hostagent.exits import Exit
@@ -39,7 +40,7 @@ def bench() -> None:
 
 
 @command()
-@click.argument("profile", required=False)
+@profile_argument
 @group_option
 @url_option
 @model_option

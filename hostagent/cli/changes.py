@@ -1,11 +1,13 @@
 """Commands that change what runs."""
 
 from collections.abc import Callable
+from typing import NoReturn
 
 import click
 
 from hostagent.cli import text
 from hostagent.cli.client import Json
+from hostagent.cli.completion import profile_argument
 from hostagent.cli.follow import follow
 from hostagent.cli.session import Session, command
 
@@ -16,10 +18,11 @@ force_option = click.option("--force", is_flag=True, help="Go on even if it does
 
 
 @command()
-@click.argument("profile", required=False)
+@profile_argument
 @group_option
 @wait_option
 @force_option
+@click.option("--take-over", is_flag=True, help="Stop a hand-started container that holds the port.")
 @click.option("--dry-run", is_flag=True, help="Check and show what would change; fetch and change nothing.")
 def switch(session: Session, **request: object) -> None:
     """Replace the running model, or put it back if PROFILE fails.
@@ -27,7 +30,13 @@ def switch(session: Session, **request: object) -> None:
     Without PROFILE, switches to the default of host.yaml. Ctrl-C undoes the switch; closing the
     terminal doesn't stop it.
     """
-    _operate(session, "switch", request, _show_dry_run if request["dry_run"] else show_outcome)
+    if request["dry_run"]:
+        _operate(session, "switch", request, _show_dry_run)
+    result = follow(session.client, "switch", request, expected_key="group")
+    is_offered = any(finding["code"] == "takeover-offered" for finding in result["findings"])
+    if is_offered and session.is_attended and click.confirm("Take over?", err=True):
+        _operate(session, "switch", {**request, "take_over": True}, show_outcome)
+    session.finish(result, show_outcome, result["exit_code"])
 
 
 @command()
@@ -40,7 +49,7 @@ def rollback(session: Session, **request: object) -> None:
 
 
 @command()
-@click.argument("profile", required=False)
+@profile_argument
 @group_option
 @wait_option
 def stop(session: Session, **request: object) -> None:
@@ -49,13 +58,13 @@ def stop(session: Session, **request: object) -> None:
 
 
 @command()
-@click.argument("profile", required=False)
+@profile_argument
 def pull(session: Session, **request: object) -> None:
     """Fetch a profile's image and models ahead of time."""
     _operate(session, "pull", request, _show_pins)
 
 
-def _operate(session: Session, name: str, request: Json, show: Callable[[Json], None]) -> None:
+def _operate(session: Session, name: str, request: Json, show: Callable[[Json], None]) -> NoReturn:
     result = follow(session.client, name, request, expected_key="group")
     session.finish(result, show, result["exit_code"])
 
@@ -79,12 +88,20 @@ def show_outcome(result: Json) -> None:
             text.say(
                 f"{profile} is already serving at {result['url']}." if profile else "Nothing is running."
             )
+        case "rolled-back" if not previous:
+            text.say(
+                f"Rolled back: the container {result['displaced']['name']} is serving again ({took}).",
+                "yellow",
+            )
         case "rolled-back":
             revision = result["previous_revision"]
             text.say(f"Rolled back: {previous} is serving again (revision {revision}, {took}).", "yellow")
         case "failed":
             text.say(
-                "Failed." if previous else "Failed. Nothing was running before, and nothing runs now.", "red"
+                "Failed."
+                if previous or result.get("displaced")
+                else "Failed. Nothing was running before, and nothing runs now.",
+                "red",
             )
         case outcome:
             text.say(f"{outcome.capitalize()}. Nothing was changed.", "yellow")

@@ -7,13 +7,14 @@ import click
 
 from hostagent.cli import bars, text
 from hostagent.cli.client import Json
+from hostagent.cli.completion import profile_argument
 from hostagent.cli.session import Session, command
 from hostagent.findings import Invalid
 from hostagent.sizes import format_bytes
 
 
 @command()
-@click.argument("profile", required=False)
+@profile_argument
 @click.option("--declared", is_flag=True, help="Plan for the gpus of host.yaml, not this machine's.")
 def plan(session: Session, profile: str | None, declared: bool) -> None:
     """Show whether the profiles fit the GPUs, before anything starts.

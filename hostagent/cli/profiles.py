@@ -8,12 +8,13 @@ import click
 
 from hostagent.cli import text
 from hostagent.cli.client import Json
+from hostagent.cli.completion import profile_names
 from hostagent.cli.session import Session, command
 from hostagent.exits import Exit
 from hostagent.findings import Invalid, Refused, has_error
 
 
-@command()
+@command(is_local=True)
 def check(session: Session) -> None:
     """Validate the configuration, and show every error at once."""
     from hostagent import offline
@@ -45,7 +46,7 @@ def list_(session: Session) -> None:
 
 
 @command()
-@click.argument("profile")
+@click.argument("profile", shell_complete=profile_names)
 def render(session: Session, profile: str) -> None:
     """Print a profile's Quadlet file.
 

@@ -9,6 +9,7 @@ import click
 
 from hostagent.cli import bars, text
 from hostagent.cli.client import Json, NoDaemon
+from hostagent.cli.completion import profile_argument
 from hostagent.cli.session import Session, command
 from hostagent.exits import Exit
 
@@ -30,7 +31,7 @@ def status(session: Session, watch: bool) -> None:
 
 
 @command()
-@click.argument("profile", required=False)
+@profile_argument
 @click.option("-n", "--limit", type=COUNT, metavar="N", default=20, show_default=True, help="How many.")
 def history(session: Session, profile: str | None, limit: int) -> None:
     """Show past switches and findings."""
@@ -38,7 +39,7 @@ def history(session: Session, profile: str | None, limit: int) -> None:
 
 
 @command()
-@click.argument("profile", required=False)
+@profile_argument
 @click.option("-f", "--follow", is_flag=True, help="Keep printing new lines.")
 @click.option("-n", "--lines", type=COUNT, metavar="N", default=100, show_default=True, help="How many.")
 def logs(session: Session, profile: str | None, follow: bool, lines: int) -> None:

@@ -22,6 +22,11 @@ class Session:
         self.client = Client(locations, has_own_config)
         self.as_json = False
 
+    @property
+    def is_attended(self) -> bool:
+        """Whether someone is there to answer a question."""
+        return sys.stdin.isatty() and not self.as_json
+
     def ask_if_possible(self, path: str, **query: object) -> Json | None:
         """For commands that also work alone: None unless a daemon serves this configuration."""
         try:
@@ -39,7 +44,9 @@ class Session:
         sys.exit(exit_code)
 
 
-def command(name: str | None = None, hidden: bool = False) -> Callable[[Callable[..., None]], click.Command]:
+def command(
+    name: str | None = None, hidden: bool = False, is_local: bool = False
+) -> Callable[[Callable[..., None]], click.Command]:
     """A command that takes --json, gets the session, and reports a failure without a traceback."""
 
     def decorate(function: Callable[..., None]) -> click.Command:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import click
 from hostagent.cli import bench, live, text
 from hostagent.cli.changes import force_option, group_option, show_outcome, wait_option
 from hostagent.cli.client import Json
+from hostagent.cli.completion import profile_argument
 from hostagent.cli.follow import follow
 from hostagent.cli.session import Session, command
 from hostagent.exits import Exit
@@ -19,7 +19,7 @@ from hostagent.sizes import format_bytes
 
 
 @command()
-@click.argument("profile", required=False)
+@profile_argument
 @group_option
 @bench.url_option
 @bench.model_option
@@ -74,7 +74,7 @@ def quality(
 
 
 @command()
-@click.argument("profile", required=False)
+@profile_argument
 @group_option
 @click.option("--check", "dry_run", is_flag=True, help="Pull, and say what moved; change nothing.")
 @click.option("--retry", is_flag=True, help="Try an image that was rejected before.")
@@ -105,7 +105,7 @@ def prune(session: Session, yes: bool, wait: bool) -> None:
     It shows them first, and removes nothing unless you agree or give --yes.
     """
     result = follow(session.client, "prune", {"dry_run": not yes, "wait": wait}, expected_key="items")
-    if result["items"] and not yes and sys.stdin.isatty() and not session.as_json:
+    if result["items"] and not yes and session.is_attended:
         _show_items(result["items"])
         click.confirm("Remove them?", abort=True, err=True)
         result = follow(session.client, "prune", {"wait": wait}, expected_key="items")

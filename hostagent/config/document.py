@@ -7,10 +7,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import BinaryIO, TypeAlias
 
 import yaml
 
+from hostagent.codec import encoding_of
 from hostagent.findings import Finding, Invalid
 from hostagent.sizes import KIB
 
@@ -20,7 +21,7 @@ MAX_VALUES = 10_000
 MAX_EXPANDED_CHARACTERS = 2 * MAX_FILE_BYTES
 
 # Keys directly under these are the user's own names, so their spelling is kept.
-NAMED_BY_USER = {"env", "secrets", "groups", "arguments"}
+NAMED_BY_USER = {"env", "secrets", "groups", "arguments", "aliases"}
 
 PASTED_FROM_A_PAGE = (
     (r"^```", "This is a Markdown fence, not YAML.", "Remove the lines of backticks."),
@@ -58,22 +59,26 @@ def read_bytes(path: Path) -> bytes:
         if not path.is_file():
             raise _invalid(path, 1, "file-unreadable", "This isn't a regular file.", "Replace or remove it.")
         with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
+            return limited(path, file)
     except OSError as error:
         fix = "Check its owner and mode."
         raise _invalid(path, 1, "file-unreadable", f"Can't read it: {error.strerror}.", fix) from error
-    if len(content) > MAX_FILE_BYTES:
+
+
+def limited(path: Path, file: BinaryIO) -> bytes:
+    if len(content := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
         message = f"The file is larger than {MAX_FILE_BYTES // KIB} KiB."
         raise _invalid(path, 1, "file-too-large", message, "Mount long text into the container as a volume.")
     return content
 
 
-def parse(path: Path, content: bytes) -> Document:
-    text = _decode(path, content)
+def parse(path: Path, content: bytes, keeps_spelling: bool = False) -> Document:
+    """`keeps_spelling` is for other tools' files, where the case of a key matters."""
+    text = decode(path, content)
     for pattern, message, fix in PASTED_FROM_A_PAGE:
         if found := re.search(pattern, text, re.MULTILINE):
             raise _invalid(path, text.count("\n", 0, found.start()) + 1, "yaml-syntax", message, fix)
-    reader = _Reader(path, yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)))
+    reader = _Reader(path, yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)), keeps_spelling)
     try:
         return Document(path, reader.document(), reader.lines, tuple(reader.duplicates))
     except yaml.MarkedYAMLError as error:
@@ -87,9 +92,9 @@ def parse(path: Path, content: bytes) -> Document:
         raise _invalid(path, line, "yaml-syntax", message, "Remove it.") from error
 
 
-def _decode(path: Path, content: bytes) -> str:
+def decode(path: Path, content: bytes) -> str:
     try:
-        return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return content.decode(encoding_of(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise _invalid(path, line, "file-encoding", "The file isn't UTF-8.", "Save it as UTF-8.") from error
@@ -102,7 +107,8 @@ def _invalid(path: Path, line: int, code: str, message: str, fix: str) -> Invali
 class _Reader:
     """Builds values from parser events, so that a limit stops it before any work is done."""
 
-    def __init__(self, path: Path, events: Iterator[yaml.Event]) -> None:
+    def __init__(self, path: Path, events: Iterator[yaml.Event], keeps_spelling: bool) -> None:
+        self.keeps_spelling = keeps_spelling
         self.path = path
         self.events = events
         self.lines: dict[Place, int] = {}
@@ -172,15 +178,20 @@ class _Reader:
         while not isinstance(event := next(self.events), yaml.MappingEndEvent):
             if not isinstance(event, yaml.ScalarEvent):
                 raise self._error(event, "yaml-syntax", "A key must be plain text.", "Quote it.")
-            keeps_spelling = place[-1:] and place[-1] in NAMED_BY_USER and place[:-1] != ("groups",)
-            key = event.value if keeps_spelling else event.value.strip().lower().replace("-", "_")
+            is_users_name = place[-1:] and place[-1] in NAMED_BY_USER and place[:-1] != ("groups",)
+            key = (
+                event.value
+                if self.keeps_spelling or is_users_name
+                else event.value.strip().lower().replace("-", "_")
+            )
             if key in entries:
                 message = f"{event.value} is set twice; the first is on line {self.lines[*place, key]}."
                 self.duplicates += self._error(event, "duplicate-key", message, "Keep one of them.").findings
             self.lines.setdefault((*place, key), _line(event))
             value = self._value(next(self.events), (*place, key))
-            if key == "<<" and isinstance(value, dict):
-                merged |= value
+            if key == "<<" and not isinstance(value, str):
+                for part in reversed(value) if isinstance(value, list) else [value]:
+                    merged |= part if isinstance(part, dict) else {}
             else:
                 entries[key] = value
         return merged | entries

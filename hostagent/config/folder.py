@@ -106,7 +106,9 @@ def _files_by_name(folder: Path) -> dict[str, list[Path]]:
         paths = sorted(folder.iterdir())
     except OSError as error:
         message = f"Can't read the configuration folder {folder}: {error.strerror}."
-        raise Invalid.of("no-configuration", message, "Create it, or name another with --config.") from error
+        raise Invalid.of(
+            "no-configuration", message, "Run `hostagent init`, or name another with --config."
+        ) from error
     files = defaultdict(list)
     for path in paths:
         if path.suffix.lower() in (".yaml", ".yml") and not path.name.startswith((".", "#")):

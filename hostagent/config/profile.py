@@ -18,6 +18,9 @@ _IMAGE = (
     r"(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?"
 )
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}(:\w[\w.-]{0,62})?", re.ASCII)
+_MANAGED_OPTION = re.compile(
+    r"-[depv].*|--(cgroups|detach|entrypoint|env|gpus|name|net|network|publish|pull|restart|rm|sdnotify|secret|volume)"
+)
 _VOLUME_OPTIONS = {"ro", "rw", "z", "Z", "U", "O", "noexec", "nodev", "nosuid", "rslave", "rshared"}
 
 
@@ -80,6 +83,13 @@ def _image(text: str) -> str:
     if not re.fullmatch(r"[0-9a-f]{64}", image) and not (slash and re.search(r"[.:]|^localhost$", registry)):
         raise BadValue(f"{quoted(text)} doesn't name its registry.", f"Did you mean docker.io/{image}?")
     return image
+
+
+def _podman_args(words: tuple[str, ...]) -> tuple[str, ...]:
+    for word in words:
+        if _MANAGED_OPTION.fullmatch(name := word.partition("=")[0]):
+            raise BadValue(f"hostagent sets {name} itself.", "Use the profile's key for it, if there is one.")
+    return words
 
 
 def _runtime(text: str) -> str:
@@ -152,11 +162,13 @@ class Profile(Settings):
     secrets: dict[values.Variable, values.Name] = Field(default_factory=dict)
     volumes: tuple[Annotated[Mount, PlainValidator(_volume)], ...] = ()
     network: Annotated[str, scalar(values.choice("private", "host"))] = "private"
+    podman_args: Annotated[values.Command, AfterValidator(_podman_args)] = ()
     selinux_label: values.Switch | None = None
     shm_bytes: values.Size | None = Field(None, alias="shm_size")
     health: HealthUrl | None = None
     probe: Annotated[str, scalar(values.choice("completion", "embedding", "health"))] | None = None
     start_timeout_s: values.Seconds | None = Field(None, alias="start_timeout")
+    on_request: values.Switch = True
     upgrade: UpgradeSettings = Field(default_factory=UpgradeSettings)
 
     def container_name(self, profile_name: str) -> str:

@@ -148,14 +148,12 @@ def _process(pid: int, used_bytes: int | None) -> Process:
     """By cgroup, since a server's workers are its children."""
     try:
         name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
-        unit = re.search(
-            r"/model@([^/]+)\.service(/|$)",
-            Path(f"/proc/{pid}/cgroup").read_text(errors="replace"),
-            re.MULTILINE,
-        )
+        cgroup = Path(f"/proc/{pid}/cgroup").read_text(errors="replace")
     except OSError:
         return Process(pid, "a process that can't be seen", used_bytes, None)
-    return Process(pid, name, used_bytes, unit[1] if unit else None)
+    unit = re.search(r"/model@([^/]+)\.service(/|$)", cgroup, re.MULTILINE)
+    container = re.search(r"/libpod-(?:payload-)?([0-9a-f]{64})", cgroup)
+    return Process(pid, name, used_bytes, unit[1] if unit else None, container[1] if container else None)
 
 
 def _slices(device: Any) -> Iterator[Any]:

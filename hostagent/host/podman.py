@@ -1,4 +1,4 @@
-"""Podman, through its socket. Containers that serve are systemd's to start, never this module's."""
+"""Podman, through its socket. Profiles' containers are systemd's to start, never this module's."""
 
 import contextlib
 import functools
@@ -37,6 +37,10 @@ class ContainerSummary:
     name: str
     profile: str | None
     ports: frozenset[int]
+    id: str
+    is_running: bool = True
+    is_removed_on_exit: bool = False
+    unit: str | None = None
 
 
 class Podman:
@@ -154,7 +158,11 @@ class Podman:
             listed = [container.attrs for container in self._client.containers.list(all=True, sparse=True)]
         return [
             ContainerSummary(
+                id=item["Id"],
                 name=item["Names"][0],
+                is_running=item["State"] == "running",
+                is_removed_on_exit=bool(item.get("AutoRemove")),
+                unit=(item.get("Labels") or {}).get("PODMAN_SYSTEMD_UNIT"),
                 profile=(item.get("Labels") or {}).get(PROFILE_LABEL),
                 ports=frozenset(
                     port["host_port"] for port in item.get("Ports") or () if item["State"] == "running"
@@ -162,6 +170,30 @@ class Podman:
             )
             for item in listed
         ]
+
+    def inspect(self, name: str) -> dict[str, Any]:
+        with self._explained(f"read the container {name}"):
+            return dict(self._client.containers.get(name).attrs)
+
+    def image_env(self, reference: str) -> list[str]:
+        with self._explained(f"look up {reference}"):
+            return list(self._client.images.get(reference).attrs["Config"].get("Env") or ())
+
+    def stop(self, container_id: str, timeout_s: int) -> None:
+        """This, `start` and `rename` are for a container that is being taken over."""
+        with self._explained("stop the container"), contextlib.suppress(NotFound):
+            self._client.api.post(
+                f"/containers/{container_id}/stop", params={"timeout": timeout_s}
+            ).raise_for_status()
+
+    def start(self, container_id: str) -> None:
+        with self._explained("start the container again"):
+            self._client.api.post(f"/containers/{container_id}/start").raise_for_status()
+
+    def rename(self, container_id: str, name: str) -> None:
+        with self._explained(f"rename a container to {name}"), contextlib.suppress(NotFound):
+            if (container := self._client.containers.get(container_id)).name != name:
+                container.rename(name)
 
     def secret(self, name: str) -> str:
         with self._explained(f"read the secret {name}"):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
 
+from hostagent.codec import encoding_of
 from hostagent.findings import Invalid
 from hostagent.sizes import GIB, KIB
 
@@ -20,9 +21,7 @@ def lines(source: Path | BinaryIO) -> Iterator[str]:
             buffered = io.BufferedReader(cast(io.RawIOBase, raw))
             start = buffered.peek(2)[:2]
             content = gzip.GzipFile(fileobj=buffered) if start == b"\x1f\x8b" else buffered
-            # PowerShell saves UTF-16.
-            encoding = "utf-16" if start in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-            text, read = io.TextIOWrapper(content, encoding, errors="replace"), 0
+            text, read = io.TextIOWrapper(content, encoding_of(start), errors="replace"), 0
             while line := text.readline(MAX_LINE_CHARACTERS):
                 if (read := read + len(line)) > MAX_CHARACTERS:
                     raise Invalid.of(

@@ -27,6 +27,17 @@ class Servers:
             return False
         return True
 
+    def is_answering(self, url: str) -> bool:
+        """Where the health path isn't known: any answer will do, but 503 means that it still loads."""
+        connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=HEALTH_TIMEOUT_S)
+        try:
+            connection.request("GET", "/health")
+            return connection.getresponse().status != 503
+        except (OSError, http.client.HTTPException):
+            return False
+        finally:
+            connection.close()
+
     def activity(
         self, revision: Revision, metrics: ActivityMetrics, api_key: str | None
     ) -> tuple[float, float]:

@@ -1,7 +1,7 @@
 """A host's GPUs, as declared or as NVML reads them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hostagent.config.host import Host
 from hostagent.findings import Finding
@@ -14,6 +14,8 @@ class Process:
     used_bytes: int | None
     profile: str | None
     """Whose unit it runs in."""
+    container: str | None = None
+    """Podman's ID."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,18 @@ class Reading:
     """Why there are no cards."""
     lost: tuple[int, ...] = ()
     """The indexes of cards that have fallen off the bus."""
+
+    def without(self, container: str) -> "Reading":
+        """As it will be once this container has stopped."""
+
+        def freed(card: Card) -> Card:
+            if card.processes is None or card.used_bytes is None:
+                return card
+            gone_bytes = sum(it.used_bytes or 0 for it in card.processes if it.container == container)
+            others = tuple(it for it in card.processes if it.container != container)
+            return replace(card, used_bytes=max(card.used_bytes - gone_bytes, 0), processes=others)
+
+        return replace(self, cards=tuple(map(freed, self.cards)))
 
 
 def find(cards: Sequence[Card], gpu: str) -> Card | None:

@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from hostagent.config.folder import Mistake
 from hostagent.config.profile import ModelReference, Profile
@@ -12,26 +12,22 @@ from hostagent.config.values import Share
 from hostagent.findings import Finding
 from hostagent.memory.needs import Sizing, Unsized
 from hostagent.memory.shape import Shape
+from hostagent.runtimes import secrecy
 from hostagent.runtimes.causes import Cause
 from hostagent.runtimes.facts import Facts
-from hostagent.runtimes.flags import Flags
+from hostagent.runtimes.flags import Arguments, Flags
 
 CACHE_FOLDER = "/cache"
 
 SHARED_KEYS = frozenset(
     {"format", "description", "runtime", "image", "container", "group", "gpus", "gpu_memory"}
     | {"entrypoint", "args", "env", "secrets", "volumes", "network", "selinux_label", "shm_bytes"}
-    | {"probe", "start_timeout_s", "upgrade"}
+    | {"probe", "start_timeout_s", "upgrade", "podman_args", "on_request"}
 )
 MODEL_KEYS = frozenset(
     {"model", "model_revision", "quantization", "served_name", "context", "slots", "kv_cache_dtype", "draft"}
 )
 
-_SECRET_VARIABLE = re.compile(
-    r"(^|_)(TOKEN|API_?KEY|SECRET|PASSWORD|PASSWD|(ACCESS|SECRET|MASTER)_KEY)$", re.I
-)
-_SECRET_FLAG = re.compile(r"--?(hft|(hf-|auth-|access-|api-)?token|api-?key|password|secret)")
-_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 _SECRET_FIX = "Store it with `podman secret create NAME -`, and add `secrets: {%s: NAME}`."
 
 
@@ -102,6 +98,18 @@ class ActivityMetrics(NamedTuple):
     accepted: str | None = None
 
 
+class Adopted(NamedTuple):
+    """What a hand-written command says, in a profile's terms."""
+
+    settings: dict[str, Any]
+    address: str | None
+    port: str | None
+
+    @classmethod
+    def of(cls, settings: dict[str, Any], address: str | None = None, port: str | None = None) -> Self:
+        return cls({key: it for key, it in settings.items() if it or it is False}, address, port)
+
+
 class Runtime(ABC):
     name: ClassVar[str]
     keys: ClassVar[frozenset[str]]
@@ -114,6 +122,13 @@ class Runtime(ABC):
     default_probe: ClassVar[str] = "completion"
     start_timeout_s: ClassVar[int] = 600
     api_key_variable: ClassVar[str | None] = None
+    hub_flags: ClassVar[tuple[str, ...]] = ()
+    """They make the server itself fetch from the hub."""
+    usual_image: ClassVar[str | None] = None
+    image_pattern: ClassVar[str | None] = None
+    """Matches the images that start this server by themselves."""
+    arguments_variable: ClassVar[str | None] = None
+    """Where manifests keep its arguments."""
     causes: ClassVar[Sequence[Cause]] = ()
     log_marks: ClassVar[LogMarks | None] = None
     activity_metrics: ClassVar[ActivityMetrics | None] = None
@@ -167,6 +182,25 @@ class Runtime(ABC):
         """Settings that are valid, but likely not what was meant."""
         yield from ()
 
+    def is_own_image(self, image: str) -> bool:
+        return bool(self.image_pattern and re.search(self.image_pattern, image))
+
+    def program_length(self, words: Sequence[str]) -> int:
+        """How many of a command's first words start this server."""
+        return 0
+
+    def adopt(self, program: Sequence[str], arguments: Arguments, env: dict[str, str]) -> Adopted:
+        """Takes what becomes a key out of `arguments` and `env`."""
+        return Adopted.of({"entrypoint": list(program)}, port=arguments.peek("--port"))
+
+    def gpus_wanted(self, settings: Mapping[str, Any], given: Arguments) -> int | None:
+        """None for a server that uses every GPU that it is given."""
+        return None
+
+    def secret_variable(self, flag: str) -> str | None:
+        """The variable that takes the place of a flag with a secret."""
+        return self.api_key_variable if "key" in flag else "HF_TOKEN" if "hf" in flag else None
+
     def review(self, profile: Profile) -> Iterator[Mistake]:
         for key in sorted(profile.model_fields_set - SHARED_KEYS - self.keys):
             message = f"The runtime {self.name} has no setting {key}."
@@ -182,13 +216,13 @@ class Runtime(ABC):
         for name, value in profile.env.items():
             if name in profile.secrets:
                 yield Mistake(("env", name), "set-twice", f"{name} is also in secrets.", "Keep one of them.")
-            elif (value and _SECRET_VARIABLE.search(name)) or _HUB_TOKEN.search(value):
+            elif secrecy.is_secret_variable(name, value):
                 message = f"{name} would put a secret into a unit that anyone can read."
                 yield Mistake(("env", name), "secret-in-profile", message, _SECRET_FIX % name)
-        positions = {flag.position for flag in Flags(profile.args).all if _SECRET_FLAG.fullmatch(flag.name)}
+        positions = {flag.position for flag in Flags(profile.args).all if secrecy.is_secret_flag(flag.name)}
         for position, argument in enumerate(profile.args):
-            if position in positions or _HUB_TOKEN.search(argument):
-                variable = self.api_key_variable if "key" in argument.partition("=")[0] else None
+            if position in positions or secrecy.HUB_TOKEN.search(argument):
+                variable = self.secret_variable(argument.partition("=")[0])
                 message = "This argument would put a secret into a unit that anyone can read."
                 yield Mistake(
                     ("args", position), "secret-in-profile", message, _SECRET_FIX % (variable or "VARIABLE")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(\.[\w.+-]+)?(?:=(.*))?", re.DOTALL)
@@ -41,3 +42,52 @@ class Flags:
 
 def option(name: str, value: object) -> list[str]:
     return [] if value is None else [name, str(value)]
+
+
+class Arguments:
+    """A server's arguments, from which `import` takes those that become keys."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self.rest = list(words)
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(flag.name for flag in Flags(self.rest).all))
+
+    def has(self, *names: str) -> bool:
+        return Flags(self.rest).find(*names) is not None
+
+    def peek(self, *names: str) -> str | None:
+        return Flags(self.rest).value(*names)
+
+    def take(self, *names: str, pattern: str = r"(?s).+") -> str | None:
+        """The flag's last value. One that doesn't match stays an argument."""
+        flag = Flags(self.rest).find(*names)
+        if not flag or flag.subkey or not flag.value or not re.fullmatch(pattern, flag.value):
+            return None
+        self._remove(names, most_values=1)
+        return flag.value
+
+    def take_switch(self, *names: str) -> bool:
+        return self._remove(names, most_values=0)
+
+    def take_all(self, name: str) -> None:
+        self._remove((name,), most_values=len(self.rest))
+
+    def values(self, *names: str) -> list[str]:
+        """For a flag that takes several."""
+        flag = Flags(self.rest).find(*names)
+        return self._values(flag, len(self.rest)) if flag else []
+
+    def _values(self, flag: Flag, most: int) -> list[str]:
+        following = self.rest[flag.position + 1 : flag.position + 1 + most]
+        return (
+            []
+            if "=" in self.rest[flag.position]
+            else list(takewhile(lambda it: not _FLAG.fullmatch(it), following))
+        )
+
+    def _remove(self, names: Sequence[str], most_values: int) -> bool:
+        flags = [flag for flag in Flags(self.rest).all if flag.name in names]
+        for flag in reversed(flags):
+            del self.rest[flag.position : flag.position + 1 + len(self._values(flag, most_values))]
+        return bool(flags)

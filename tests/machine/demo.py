@@ -7,12 +7,12 @@ import tempfile
 from tests.machine import images
 from tests.machine.cache import CHECKOUT
 from tests.machine.disk import disk
-from tests.machine.install import copy_package
+from tests.machine.install import install_package
 from tests.machine.smollm import smollm
 from tests.machine.vm import Machine
 
 STEPS = CHECKOUT / "scripts/demo-steps"
-GUEST_COMMAND = f"demo-steps /usr/local/bin/hostagent /srv/models/smol.gguf {images.LLAMA_IMAGE}"
+GUEST_COMMAND = f"demo-steps /usr/bin/hostagent /srv/models/smol.gguf {images.LLAMA_IMAGE}"
 
 
 def copy_steps(machine):
@@ -21,7 +21,7 @@ def copy_steps(machine):
 
 def in_machine():
     with Machine(disk()) as machine:
-        copy_package(machine)
+        install_package(machine)
         copy_steps(machine)
         terminal = ["-t"] if sys.stdin.isatty() else []
         return subprocess.run(machine.ssh_command(GUEST_COMMAND, *terminal)).returncode

@@ -1,42 +1,40 @@
-"""Installs this checkout in the test machine, as the README says to."""
+"""Builds this checkout's RPM, and installs it in the test machine."""
 
+import os
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from tests.machine.cache import CHECKOUT
-from tests.machine.disk import SITE_PACKAGES
+from tests.machine.cache import CHECKOUT, cached
 from tests.machine.tiny import write_tiny
 
 
-def copy_package(machine):
-    """pip runs here, since it takes minutes under emulation."""
+def packages(release=1):
+    """A folder with the source and binary RPMs."""
+
+    def build(folder):
+        command = [CHECKOUT / "scripts/rpm", "--define", f"release_number {release}"]
+        subprocess.run(command, check=True, env={**os.environ, "HOSTAGENT_DIST": str(folder)})
+
+    folders = [CHECKOUT / name for name in ("hostagent", "packaging", "units", "profiles", "docs")]
+    files = [it for folder in folders for it in folder.rglob("*") if it.is_file() and it.suffix != ".pyc"]
+    return cached(f"rpm{release}", [CHECKOUT / "hostagent.spec", *sorted(files)], build)
+
+
+def copy_packages(machine, release=1):
+    machine.run("rm -rf /srv/rpms")
+    for file in packages(release).glob("*.rpm"):
+        if not file.name.endswith(".src.rpm"):
+            machine.write(f"/srv/rpms/{file.name}", file.read_bytes())
+
+
+def install_package(machine):
+    copy_packages(machine)
     with tempfile.TemporaryDirectory() as folder:
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-        subprocess.run([*pip, f"--target={folder}", CHECKOUT], check=True, capture_output=True)
-        archive = subprocess.run(["tar", "-c", "-C", folder, "."], check=True, capture_output=True).stdout
         machine.write("/srv/models/tiny.gguf", write_tiny(Path(folder, "tiny.gguf")).read_bytes())
-    machine.run(
-        f"""
-        cd /{SITE_PACKAGES}
-        rm -rf hostagent
-        tar -x --no-same-owner --no-overwrite-dir
-        python3 -m compileall -q hostagent
-        sed '1c #!/usr/bin/python3' bin/hostagent | install -D /dev/stdin /usr/local/bin/hostagent
-        """,
-        stdin=archive,
-    )
+    machine.run(f"{machine.package_installer} /srv/rpms/*.rpm; sync", timeout_s=900)
 
 
 def install(machine):
-    copy_package(machine)
-    machine.run(
-        f"""
-        cd /{SITE_PACKAGES}/share/hostagent
-        install -D -m 644 hostagent.sysusers /etc/sysusers.d/hostagent.conf && systemd-sysusers
-        cp units/hostagent* /etc/systemd/system/
-        systemctl enable --now hostagent.service
-        sync
-        """
-    )
+    install_package(machine)
+    machine.run("systemctl enable --now hostagent.service; sync")

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import yaml
 
+from tests.machine.disk import USER
 from tests.machine.images import LLAMA_IMAGE, PYTHON_IMAGE
-
-PORT = 8000
 
 
 def llama(name, model="tiny", **settings):
@@ -30,13 +29,25 @@ def sidecar(**settings):
 
 
 class Operator:
+    port = 8000
+    config = "/etc/hostagent"
+    quadlets = "/etc/containers/systemd"
+
     def __init__(self, machine):
         self.machine = machine
-        self.run = machine.run
         machine.write("/srv/shared/sidecar.py", Path(__file__).with_name("sidecar.py").read_bytes())
 
+    def run(self, script, **options):
+        return self.machine.run(script, **options)
+
     def write_profile(self, name, settings):
-        self.machine.write(f"/etc/hostagent/{name}.yaml", yaml.safe_dump(settings, allow_unicode=True))
+        text = yaml.safe_dump(settings, allow_unicode=True)
+        self.run(f"cd {self.config}; cat > .draft; mv .draft {name}.yaml", stdin=text.encode())
+
+    def serving(self, name):
+        if self.active() != [name] or self.boot_choices() != [name]:
+            self.hostagent("switch", name, "--wait")
+        return self
 
     def hostagent(self, *arguments, exit_code=0):
         """The command's JSON."""
@@ -73,9 +84,11 @@ class Operator:
             timeout_s=900,
         )
 
-    def http(self, path, body=None, port=PORT):
+    def http(self, path, body=None, port=None):
         data = ["--json", json.dumps(body)] if body else []
-        return json.loads(self.run(shlex.join(["curl", "-sSf", *data, f"127.0.0.1:{port}{path}"])).stdout)
+        return json.loads(
+            self.run(shlex.join(["curl", "-sSf", *data, f"127.0.0.1:{port or self.port}{path}"])).stdout
+        )
 
     def answering(self):
         """The name of the model that produces a token."""
@@ -91,7 +104,7 @@ class Operator:
         return self.run(f"systemctl show -P {name} model@{profile}").stdout.strip()
 
     def boot_choices(self):
-        found = self.run("grep -l '^WantedBy=' /etc/containers/systemd/model@*", check=False).stdout
+        found = self.run(f"grep -l '^WantedBy=' {self.quadlets}/model@*", check=False).stdout
         return [Path(path).stem.partition("@")[2] for path in found.split()]
 
     def eventually(self, script, timeout_s=180):
@@ -99,3 +112,19 @@ class Operator:
         while self.run(script, check=False).returncode:
             assert time.monotonic() < deadline, f"never came true: {script}"
             time.sleep(1)
+
+
+class Rootless(Operator):
+    user = USER
+    port = 8100
+    config = "~/.config/hostagent"
+    quadlets = "~/.config/containers/systemd"
+
+    def __init__(self, machine):
+        super().__init__(machine)
+        machine.run(f"loginctl enable-linger {USER}; systemctl start user@$(id -u {USER})")
+
+    def run(self, script, **options):
+        login = 'set -e; cd; export XDG_RUNTIME_DIR=/run/user/$UID; systemctl() { command systemctl --user "$@"; }'
+        as_user = f"setpriv --reuid={USER} --regid={USER} --init-groups --reset-env"
+        return self.machine.run(f"{as_user} bash -c {shlex.quote(f'{login}; {script.strip()}')}", **options)

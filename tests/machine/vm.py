@@ -1,5 +1,6 @@
 """A QEMU guest, reached by SSH on loopback. It can reach nothing outside itself."""
 
+import contextlib
 import os
 import shlex
 import shutil
@@ -20,7 +21,43 @@ def free_port():
         return listener.getsockname()[1]
 
 
-class Machine:
+class Reachable:
+    """What a machine with an `ssh_command` can do."""
+
+    def run(self, script, check=True, stdin=b"", timeout_s=300):
+        result = subprocess.run(self.ssh_command(script), input=stdin, capture_output=True, timeout=timeout_s)
+        result.stdout, result.stderr = (
+            text.decode(errors="replace") for text in (result.stdout, result.stderr)
+        )
+        if check and result.returncode:
+            raise RuntimeError(f"{script}\nexited with {result.returncode}:\n{result.stdout}{result.stderr}")
+        return result
+
+    def write(self, path, content, mode="644"):
+        data = content.encode() if isinstance(content, str) else content
+        self.run(f"install -D -m {mode} /dev/stdin {shlex.quote(str(path))}", stdin=data)
+
+    def read(self, path):
+        return subprocess.run(self.ssh_command(f"cat {path}"), capture_output=True, check=True).stdout
+
+    @contextlib.contextmanager
+    def tunnel(self, port):
+        """Gives a loopback port of this machine that leads to one there."""
+        own = free_port()
+        forward = ("-oControlPath=none", "-L", f"127.0.0.1:{own}:127.0.0.1:{port}")
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(self.ssh_command("echo; cat", *forward), **pipes) as ssh:
+            try:
+                ssh.stdout.readline()
+                yield own
+            finally:
+                ssh.kill()
+
+
+class Machine(Reachable):
+    # Debian's packages aren't in rpm's database.
+    package_installer = "rpm --upgrade --nodeps"
+
     def __init__(self, disk_folder, keep_changes=False):
         self.disk_folder = disk_folder
         self.scratch = Path(tempfile.mkdtemp(prefix="hostagent-vm-"))
@@ -82,6 +119,10 @@ class Machine:
         self.run("systemctl poweroff", check=False)
         self.qemu.wait(timeout=BOOT_TIMEOUT_S)
 
+    def reboot(self):
+        self.power_off()
+        self.boot()
+
     def cut_power(self):
         self.qemu.kill()
         self.qemu.wait()
@@ -102,16 +143,3 @@ class Machine:
             *(f"-o{name}={value}" for name, value in settings.items()),
             *("root@127.0.0.1", f"set -e\n{script}"),
         ]
-
-    def run(self, script, check=True, stdin=b"", timeout_s=300):
-        result = subprocess.run(self.ssh_command(script), input=stdin, capture_output=True, timeout=timeout_s)
-        result.stdout, result.stderr = (
-            text.decode(errors="replace") for text in (result.stdout, result.stderr)
-        )
-        if check and result.returncode:
-            raise RuntimeError(f"{script}\nexited with {result.returncode}:\n{result.stdout}{result.stderr}")
-        return result
-
-    def write(self, path, content, mode="644"):
-        data = content.encode() if isinstance(content, str) else content
-        self.run(f"install -D -m {mode} /dev/stdin {shlex.quote(str(path))}", stdin=data)

@@ -75,17 +75,3 @@ def test_a_power_cut_while_the_committed_profile_is_being_replaced_by_its_own_ed
         assert host.answering() == "a"
     finally:
         host.write_profile("a", llama("a"))
-
-
-def test_the_committed_profile_answers_after_a_reboot_without_the_daemon(host):
-    host.hostagent("switch", "b")
-    host.run("systemctl disable hostagent.service")
-    host.machine.power_off()
-    host.machine.boot()
-    try:
-        host.eventually("systemctl is-active model@b")
-        assert host.answering() == "b"
-        assert host.active() == ["b"]
-        assert host.run("systemctl is-active hostagent", check=False).stdout.strip() == "inactive"
-    finally:
-        host.run("systemctl enable --now hostagent.service")

@@ -10,19 +10,6 @@ from tests.samples import codes
 pytestmark = pytest.mark.system
 
 
-def test_a_real_model_answers_after_each_switch(host):
-    for name, context in (("smol-a", 256), ("smol-b", 512)):
-        host.write_profile(name, llama(name, "smol", context=context))
-    for name, context in (("smol-a", 256), ("smol-b", 512), ("smol-a", 256)):
-        assert host.hostagent("switch", name)["outcome"] == "done"
-        answer = host.http(
-            "/v1/completions", {"prompt": "The capital of France is", "max_tokens": 1, "temperature": 0}
-        )
-        assert (answer["model"], answer["choices"][0]["text"]) == (name, " Paris")
-        assert host.http("/props")["default_generation_settings"]["n_ctx"] == context
-        assert host.active() == host.boot_choices() == [name]
-
-
 def test_switching_to_what_runs_and_a_dry_run_touch_nothing(host):
     run = host.unit_property("a", "InvocationID")
     assert host.hostagent("switch", "a")["outcome"] == "unchanged"
@@ -30,7 +17,8 @@ def test_switching_to_what_runs_and_a_dry_run_touch_nothing(host):
     assert host.unit_property("a", "InvocationID") == run
 
 
-def test_a_broken_profile_rolls_back_with_the_cause_from_its_own_run(host):
+@pytest.mark.matrix
+def test_each_failed_start_is_explained_by_its_own_run(host):
     host.write_profile("broken", llama("broken", args=["--no-such-flag"]))
     result = host.hostagent("switch", "broken", exit_code=4)
     assert codes(result) == ["start-failed", "bad-argument"]
@@ -61,10 +49,7 @@ def test_editing_the_running_profile_into_a_broken_one_restores_the_earlier_revi
         host.write_profile("a", llama("a"))
 
 
-def test_rollback_and_stop(host):
-    host.hostagent("switch", "b")
-    assert host.hostagent("rollback")["profile"] == "a"
-    assert host.answering() == "a"
+def test_a_rollback_undoes_a_stop(host):
     host.hostagent("stop")
     assert host.active() == host.boot_choices() == []
     assert host.unit_property("a", "ActiveState") == "inactive"

@@ -9,6 +9,7 @@ from hostagent.memory.needs import Sizing
 from hostagent.runtimes.base import (
     MODEL_KEYS,
     ActivityMetrics,
+    Adopted,
     Launch,
     Release,
     Runtime,
@@ -16,8 +17,8 @@ from hostagent.runtimes.base import (
     Workload,
 )
 from hostagent.runtimes.facts import Facts
-from hostagent.runtimes.flags import Flags
-from hostagent.runtimes.llamacpp import arguments, log, memory, releases
+from hostagent.runtimes.flags import Arguments, Flags
+from hostagent.runtimes.llamacpp import adopting, arguments, log, memory, releases
 
 
 class LlamaCpp(Runtime):
@@ -28,6 +29,9 @@ class LlamaCpp(Runtime):
     weight_format = "gguf"
     start_timeout_s = 900
     api_key_variable = "LLAMA_API_KEY"
+    hub_flags = ("--hf-repo-draft", "-hfd", "-hfrd", "--model-url", "-mu", "--mmproj-url")
+    usual_image = "ghcr.io/ggml-org/llama.cpp:server-cuda"
+    image_pattern = r"(?i)(^|/)llama[._-]?(cpp|server)(?!-python)[^/]*$"
     causes = log.CAUSES
     log_marks = log.MARKS
     activity_metrics = ActivityMetrics(
@@ -61,6 +65,12 @@ class LlamaCpp(Runtime):
 
     def asked_backend(self, args: Sequence[str], env: Mapping[str, str]) -> str | None:
         return {"on": "flash_attn", "off": "standard"}.get(Flags(args).value("--flash-attn", "-fa") or "")
+
+    def program_length(self, words: Sequence[str]) -> int:
+        return adopting.program_length(words)
+
+    def adopt(self, program: Sequence[str], arguments: Arguments, env: dict[str, str]) -> Adopted:
+        return adopting.adopt(program, arguments, env)
 
     def review(self, profile: Profile) -> Iterator[Mistake]:
         yield from super().review(profile)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from hostagent.config.folder import Mistake
 from hostagent.config.profile import Profile
@@ -10,6 +11,7 @@ from hostagent.memory.needs import Sizing
 from hostagent.runtimes.base import (
     MODEL_KEYS,
     ActivityMetrics,
+    Adopted,
     Launch,
     Release,
     Runtime,
@@ -17,8 +19,8 @@ from hostagent.runtimes.base import (
     Workload,
 )
 from hostagent.runtimes.facts import Facts
-from hostagent.runtimes.flags import Flags
-from hostagent.runtimes.vllm import arguments, log, memory, releases
+from hostagent.runtimes.flags import Arguments, Flags
+from hostagent.runtimes.vllm import adopting, arguments, log, memory, releases
 
 LONG_CONTEXT = 32768
 # Compute capability 12.0, where FlashAttention is the default.
@@ -34,6 +36,10 @@ class Vllm(Runtime):
     # A five-minute start takes several times as long with cold compile caches.
     start_timeout_s = 1800
     api_key_variable = "VLLM_API_KEY"
+    hub_flags = arguments.HUB_FLAGS
+    usual_image = "docker.io/vllm/vllm-openai:latest"
+    image_pattern = r"(?i)(^|/)(odh-)?vllm(?!-router)[^/]*$"
+    arguments_variable = "VLLM_ENGINE_ARGS"
     causes = log.CAUSES
     log_marks = log.MARKS
     activity_metrics = ActivityMetrics(
@@ -92,6 +98,15 @@ class Vllm(Runtime):
             message = "On this kind of card, the default attention backend can be far slower at long context."
             fix = "Measure both: hostagent bench run --vary attention_backend=flashinfer,flash_attn"
             yield Finding("backend-unmeasured", message, fix, "info")
+
+    def program_length(self, words: Sequence[str]) -> int:
+        return adopting.program_length(words)
+
+    def adopt(self, program: Sequence[str], arguments: Arguments, env: dict[str, str]) -> Adopted:
+        return adopting.adopt(program, arguments)
+
+    def gpus_wanted(self, settings: Mapping[str, Any], given: Arguments) -> int:
+        return arguments.ranks_of(Flags(given.rest), int(settings.get("tensor_parallel", 1)))
 
     def review(self, profile: Profile) -> Iterator[Mistake]:
         yield from super().review(profile)

@@ -47,10 +47,13 @@ def tensor_parallel(profile: Profile) -> int:
 
 
 def ranks(profile: Profile) -> int:
-    flags = Flags(profile.args)
+    return ranks_of(Flags(profile.args), tensor_parallel(profile))
+
+
+def ranks_of(flags: Flags, tensor: int) -> int:
     pipeline = flags.integer("--pipeline-parallel-size", "-pp") or 1
     data = flags.integer("--data-parallel-size", "-dp") or 1
-    return max(1, min(tensor_parallel(profile) * pipeline * data, MAX_GPUS))
+    return max(1, min(tensor * pipeline * data, MAX_GPUS))
 
 
 def launch(profile: Profile, surroundings: Surroundings) -> Launch:

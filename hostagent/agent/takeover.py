@@ -1,0 +1,81 @@
+"""Taking a group's port from a container that someone started by hand, and giving it back."""
+
+import time
+from collections.abc import Callable
+
+from hostagent.agent.parts import Parts
+from hostagent.findings import Failure, Finding, Refused
+from hostagent.host import ports
+from hostagent.quadlet import STOP_TIMEOUT_S
+from hostagent.records import Displaced
+from hostagent.revision import Revision, local_url
+
+POLL_S = 0.2
+
+
+def find(parts: Parts, address: str, port: int, force: bool) -> Displaced | None:
+    holder = ports.holder(port, parts.podman.containers())
+    if holder is None or holder.profile:
+        return None
+    # podman-compose names a unit even where there is none.
+    unit = (
+        holder.unit
+        if holder.unit and any(it.is_wanted for it in parts.systemd.states(holder.unit).values())
+        else None
+    )
+    if holder.is_removed_on_exit and not unit and not force:
+        message = (
+            f"{holder.name} was started with --rm, so it couldn't be started again if the switch failed."
+        )
+        fix = "Start it again without --rm, or add --force to take over with no way back."
+        raise Refused.of("takeover-irreversible", message, fix)
+    return Displaced(holder.id, holder.name, local_url(address, port), unit)
+
+
+def displace(parts: Parts, displaced: Displaced, target: Revision, check: Callable[[], None]) -> None:
+    processes = _processes(parts, displaced) if target.gpus else set()
+    if displaced.unit:
+        parts.systemd.stop(displaced.unit).result()
+    parts.podman.stop(displaced.id, STOP_TIMEOUT_S)
+    if displaced.name == target.container:
+        # Quadlet's `--replace` would destroy it.
+        parts.podman.rename(displaced.id, _name_aside(displaced))
+    deadline = time.monotonic() + parts.host().watch.release_timeout_s
+    while processes and processes & _processes(parts) and time.monotonic() < deadline:
+        check()
+        time.sleep(POLL_S)
+
+
+def restore(parts: Parts, displaced: Displaced, timeout_s: int) -> None:
+    if displaced.unit:
+        parts.systemd.start(displaced.unit).result()
+    else:
+        parts.podman.rename(displaced.id, displaced.name)
+        parts.podman.start(displaced.id)
+    deadline = time.monotonic() + timeout_s
+    while not parts.servers.is_answering(displaced.url):
+        is_running = any(it.name == displaced.name and it.is_running for it in parts.podman.containers())
+        if not is_running or time.monotonic() > deadline:
+            message = f"{displaced.name} was started again, but doesn't answer."
+            raise Failure.of("no-answer", message, f"Read its log: podman logs {displaced.name}")
+        time.sleep(POLL_S)
+
+
+def farewell(parts: Parts, displaced: Displaced, target: Revision) -> Finding:
+    name = _name_aside(displaced) if displaced.name == target.container else displaced.name
+    if displaced.unit:
+        message = f"{displaced.unit} is stopped, but may start again at boot and want the same port."
+        fix = f"{parts.locations.systemctl} mask {displaced.unit}"
+    else:
+        message = f"The container {name} is stopped. A script or a restart policy may still start it at boot."
+        fix = f"Once you are content: podman rm {name}"
+    return Finding("taken-over", message, fix, "warning")
+
+
+def _name_aside(displaced: Displaced) -> str:
+    return f"{displaced.name}-before-hostagent"
+
+
+def _processes(parts: Parts, owner: Displaced | None = None) -> set[int]:
+    on_gpus = (process for card in parts.nvml.read().cards for process in card.processes or ())
+    return {it.pid for it in on_gpus if owner is None or it.container == owner.id}

@@ -1,0 +1,22 @@
+"""Profile names for the shell's completion."""
+
+import contextlib
+
+import click
+
+from hostagent import locations
+
+
+def profile_names(context: click.Context, _parameter: click.Parameter, begun: str) -> list[str]:
+    """From the files' names alone, since it runs at a key press."""
+    given = context.find_root().params
+    with contextlib.suppress(OSError):
+        files = (given.get("config") or locations.chosen(given.get("is_system")).config).iterdir()
+        names = (
+            it.stem for it in files if it.suffix.lower() in (".yaml", ".yml") and it.stem.lower() != "host"
+        )
+        return sorted(name for name in names if name.startswith(begun) and name[0] not in ".#")
+    return []
+
+
+profile_argument = click.argument("profile", required=False, shell_complete=profile_names)

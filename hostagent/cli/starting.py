@@ -1,0 +1,154 @@
+"""Commands for getting in: a first configuration, an import, and a look at the host."""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from hostagent import __version__
+from hostagent.cli import text
+from hostagent.cli.client import Json
+from hostagent.cli.session import Session, command
+from hostagent.exits import Exit
+from hostagent.findings import Failure, Finding, has_error
+
+
+@command(is_local=True)
+@click.option("--example", metavar="HOST", help="Copy an example host: cpu, rhel-ai or rhtevan-work.")
+def init(session: Session, example: str | None) -> None:
+    """Write a first host.yaml for this host's GPUs. It never overwrites."""
+    from hostagent import first_steps
+    from hostagent.host.nvml import Nvml
+
+    reading = Nvml().read()
+    files = first_steps.example(example) if example else {"host.yaml": first_steps.host_text(reading)}
+    findings = [asdict(reading.problem)] if reading.problem and not example else []
+
+    def show(result: Json) -> None:
+        text.show_findings(findings, to_errors=True)
+        _show_written(result["written"], "hostagent switch" if example else "hostagent import --save SCRIPT")
+
+    session.finish(
+        {"written": first_steps.write_new(session.locations.config, files), "findings": findings}, show
+    )
+
+
+@command("import", is_local=True)
+@click.argument(
+    "source", metavar="[FILE | -]", required=False, type=click.Path(allow_dash=True, readable=False)
+)
+@click.option("--container", metavar="NAME", help="Read a container of this host's Podman.")
+@click.option("--pick", metavar="NAME", help="Which server, where the file has several.")
+@click.option("--set", "variables", metavar="NAME=VALUE", multiple=True, help="Give a variable its value.")
+@click.option(
+    "--save", is_flag=True, help="Also write it to the configuration, with a host.yaml if there is none."
+)
+@click.option("--name", metavar="PROFILE", help="The profile's name.  [default: the container's]")
+def import_(
+    session: Session,
+    source: str | None,
+    container: str | None,
+    pick: str | None,
+    variables: tuple[str, ...],
+    save: bool,
+    name: str | None,
+) -> None:
+    """Turn the way that you start a server today into a profile.
+
+    FILE is a script with `podman run` or `docker run`, a Compose, Quadlet or llama-swap file, an OpenShift
+    manifest, or the output of `podman inspect`. Nothing in it is run. Exits with 1 if the profile needs
+    mending.
+    """
+    from hostagent.importing import importer
+
+    if bool(source) == bool(container):
+        raise click.UsageError("Give a FILE, - for standard input, or --container.")
+    if any("=" not in it for it in variables):
+        raise click.UsageError("Write --set as NAME=VALUE.")
+    if container:
+        launch, origin = importer.of_container(session.locations, container)
+    else:
+        launch, origin = importer.of_file(str(source), pick, dict(it.partition("=")[::2] for it in variables))
+    imported = importer.run(launch, origin, session.locations.config, name, save)
+
+    def show(result: Json) -> None:
+        click.echo(imported.profile, nl=False)
+        text.show_findings(result["findings"], to_errors=True)
+        if imported.written:
+            _show_written(result["written"], f"hostagent switch {imported.name}")
+        elif save:
+            text.say("Nothing was saved.")
+
+    session.finish(asdict(imported), show, Exit.FAILED if has_error(imported.findings) else Exit.DONE)
+
+
+@command(is_local=True)
+@click.option(
+    "--report",
+    metavar="[FILE]",
+    is_flag=False,
+    flag_value="",
+    help="Also write a bundle for a bug report, without secrets.  [default: hostagent-report-<time>.tar.gz]",
+)
+def doctor(session: Session, report: str | None) -> None:
+    """Check this host, and say how to fix what is wrong."""
+    from hostagent.doctor import bundle
+    from hostagent.doctor.checks import Checkup
+    from hostagent.host import survey
+    from hostagent.host.podman import Podman
+    from hostagent.runtimes import RUNTIMES, load_configuration
+
+    def ask(path: str, **query: object) -> Json | Finding:
+        try:
+            return session.client.get(path, **query)
+        except Failure as error:
+            return error.findings[0]
+
+    locations, configuration = session.locations, load_configuration(session.locations.config)
+    images = {it.image for it in configuration.profiles.values() if RUNTIMES[it.runtime].gpus(it)}
+    # The daemon first: it brings Podman's socket up with it.
+    daemon = ask("/v1/checkup")
+    seen = survey.look(locations, sorted(images))
+    checks = Checkup(locations, seen, configuration, daemon).results()
+    findings = [finding for found in checks.values() for finding in found]
+    result: Json = {
+        "versions": {
+            **{"hostagent": __version__, "system": seen.system, "systemd": seen.systemd},
+            **{"podman": seen.podman, "driver": seen.reading.driver, "selinux": seen.selinux},
+        },
+        "checks": [{"name": name, "findings": list(map(asdict, found))} for name, found in checks.items()],
+        "findings": list(map(asdict, findings)),
+        "report": None
+        if report is None
+        else report or time.strftime("hostagent-report-%Y%m%d-%H%M%S.tar.gz"),
+    }
+    if result["report"]:
+        answers = {f"{name}.json": ask(f"/v1/{name}") for name in ("status", "history", "diagnosis")}
+        parts = {name: it for name, it in answers.items() if isinstance(it, dict)}
+        files = {"doctor.json": result, "daemon.log": survey.daemon_log(locations), **parts}
+        bundle.write(Path(result["report"]), configuration, files, Podman(locations).secret)
+    session.finish(result, _show_checks, Exit.FAILED if has_error(findings) else Exit.DONE)
+
+
+def _show_written(files: list[str], next_command: str) -> None:
+    text.say("\n".join([*(f"Wrote {file}" for file in files), f"Next: {next_command}"]))
+
+
+def _show_checks(result: Json) -> None:
+    click.echo(
+        ", ".join(it if name == "system" else f"{name} {it}" for name, it in result["versions"].items() if it)
+    )
+    for check in result["checks"]:
+        is_fine = all(finding["severity"] == "info" for finding in check["findings"])
+        click.echo(
+            f"{click.style('ok', fg='green') if is_fine else click.style('!!', fg='red')} {check['name']}"
+        )
+        text.show_findings(check["findings"])
+    if result["report"]:
+        text.say(
+            f"Wrote {result['report']}. It names this host's users and paths, so look before you share it."
+        )
+
+
+COMMANDS = (init, import_, doctor)

@@ -1,0 +1,1 @@
+"""Whether a host is fit to run models, and the bundle for a bug report."""

@@ -1,0 +1,83 @@
+"""The files of a bug report. Servers' logs stay out, since they may hold prompts."""
+
+import contextlib
+import io
+import json
+import os
+import re
+import tarfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from hostagent.config.folder import Configuration
+from hostagent.findings import Failure
+from hostagent.runtimes import secrecy
+
+# What users fill freely may hold a secret under any name, so only what is plainly harmless stays.
+_HARMLESS = re.compile(r"--?[a-z][\w.-]{0,40}|[\d.]{0,8}[kKmMgG]?|(?i:true|false|on|off|auto|none)")
+_FREE_FORM = ("args", "entrypoint", "podman_args", "env", "notify", "health", "judges")
+
+
+def write(
+    path: Path, configuration: Configuration, parts: Mapping[str, Any], read_secret: Callable[[str], str]
+) -> None:
+    settings = {
+        name: it.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
+        for name, it in {"host": configuration.host, **configuration.profiles}.items()
+        if it
+    }
+    secrets = sorted(_secret_values(settings, read_secret), key=len, reverse=True)
+    files = {**parts, "configuration.json": _masked(settings, is_free_form=False)}
+
+    def cleaned(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: cleaned(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(cleaned, value))
+        if isinstance(value, str):
+            for secret in secrets:
+                value = value.replace(secret, secrecy.REDACTED)
+            return secrecy.redact(value)
+        return value
+
+    try:
+        with (
+            open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file,
+            tarfile.open(fileobj=file, mode="w:gz") as archive,
+        ):
+            for name, value in files.items():
+                text = cleaned(value) if isinstance(value, str) else json.dumps(cleaned(value), indent=1)
+                member = tarfile.TarInfo(f"hostagent-report/{name}")
+                member.size, member.mtime = len(content := text.encode()), int(time.time())
+                archive.addfile(member, io.BytesIO(content))
+    except OSError as error:
+        raise Failure.of(
+            "file-unwritable", f"Can't write {path}: {error.strerror}.", "Name another file."
+        ) from error
+
+
+def _masked(value: Any, is_free_form: bool) -> Any:
+    if isinstance(value, dict):
+        return {key: _masked(item, is_free_form or key in _FREE_FORM) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_masked(item, is_free_form) for item in value]
+    if not (is_free_form and isinstance(value, str)):
+        return value
+    return "=".join(it if _HARMLESS.fullmatch(it) else "[left out]" for it in value.split("=", 1))
+
+
+def _secret_values(value: Any, read_secret: Callable[[str], str], is_name: bool = False) -> Iterator[str]:
+    """Of the Podman secrets that the settings name, in case one has strayed into a message."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _secret_values(
+                item, read_secret, is_name or key == "secrets" or key.endswith("_secret")
+            )
+    elif isinstance(value, list):
+        for item in value:
+            yield from _secret_values(item, read_secret)
+    elif is_name and value:
+        with contextlib.suppress(Failure):
+            yield from filter(None, map(str.strip, read_secret(value).split(",")))

@@ -1,0 +1,214 @@
+"""What a survey means. Each problem comes with the command that fixes it."""
+
+import errno
+import ipaddress
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hostagent.config.folder import Configuration
+from hostagent.findings import Finding
+from hostagent.host import cdi, ports
+from hostagent.host.survey import Survey
+from hostagent.locations import Locations
+from hostagent.revision import socket_address
+from hostagent.runtimes import RUNTIMES
+from hostagent.sizes import GIB, format_bytes
+
+MIN_PODMAN = (5, 3)
+# A vLLM image is about this large, and an upgrade needs a second one.
+COMFORTABLE_BYTES = 25 * GIB
+# From NVIDIA's release notes: the driver branch that each toolkit came with.
+DRIVER_OF_CUDA = {
+    **{(11, 0): 450, (11, 8): 520, (12, 0): 525, (12, 1): 530, (12, 2): 535, (12, 3): 545, (12, 4): 550},
+    **{(12, 5): 555, (12, 6): 560, (12, 8): 570, (12, 9): 575, (13, 0): 580, (13, 1): 590},
+}
+
+
+@dataclass(frozen=True)
+class Checkup:
+    locations: Locations
+    survey: Survey
+    configuration: Configuration
+    daemon: dict[str, Any] | Finding
+    """Its own part of the checkup, or why it gave none."""
+    cdi_folders: Sequence[Path] = cdi.FOLDERS
+
+    def results(self) -> dict[str, list[Finding]]:
+        checks: dict[str, Callable[[], Iterator[Finding]]] = {
+            "systemd": self._systemd,
+            "cgroup v2": self._cgroups,
+            "Podman": self._podman,
+            "Quadlet": self._quadlet,
+            "NVIDIA driver": self._driver,
+            "CDI files": lambda: cdi.problems(self._gpus, self.cdi_folders),
+            "CUDA in images": self._cuda,
+            "SELinux": self._selinux,
+            **({} if self.locations.is_system else {"user services": self._user}),
+            "disk space": self._disk,
+            "configuration": self._configuration,
+            "daemon": self._daemon,
+            "ports": self._ports,
+            "units": self._units,
+        }
+        return {name: list(check()) for name, check in checks.items()}
+
+    @property
+    def _systemctl(self) -> str:
+        return "sudo systemctl" if self.locations.is_system else self.locations.systemctl
+
+    @property
+    def _gpus(self) -> list[str]:
+        """Before any profile needs one, the first card stands for all."""
+        profiles = self.configuration.profiles.values()
+        wanted = sorted({gpu for it in profiles for gpu in RUNTIMES[it.runtime].gpus(it)})
+        return wanted if profiles or not self.survey.reading.cards else ["0"]
+
+    def _systemd(self) -> Iterator[Finding]:
+        if self.survey.systemd is None and self.locations.is_system:
+            yield Finding(
+                "systemd-missing", "systemd doesn't answer.", "Run hostagent on a host, not in a container."
+            )
+        elif self.survey.systemd is None:
+            fix = f"Log in directly, not through su or sudo: sudo machinectl shell {self.survey.user}@"
+            yield Finding("systemd-missing", "Your own systemd doesn't answer.", fix)
+
+    def _cgroups(self) -> Iterator[Finding]:
+        if not self.survey.has_cgroup_v2:
+            fix = "sudo grubby --update-kernel=ALL --args=systemd.unified_cgroup_hierarchy=1 && sudo reboot"
+            yield Finding("cgroup-v1", "Quadlet needs cgroup v2.", fix)
+
+    def _podman(self) -> Iterator[Finding]:
+        if (version := self.survey.podman) is None:
+            yield Finding("podman-missing", "Podman isn't installed.", "sudo dnf install podman")
+        elif _numbers(version) < MIN_PODMAN:
+            yield Finding(
+                "podman-too-old", f"Podman is {version}, and hostagent needs 5.3.", "sudo dnf upgrade podman"
+            )
+        elif problem := self.survey.podman_problem:
+            is_barred = self.locations.is_system and self.survey.user != "root"
+            yield replace(problem, fix="sudo hostagent doctor", severity="warning") if is_barred else problem
+
+    def _quadlet(self) -> Iterator[Finding]:
+        if not self.survey.has_quadlet:
+            yield Finding(
+                "quadlet-missing", "Podman's Quadlet generator is missing.", "sudo dnf reinstall podman"
+            )
+
+    def _driver(self) -> Iterator[Finding]:
+        reading = self.survey.reading
+        if reading.problem and (self._gpus or not self.configuration.profiles):
+            is_stale = reading.problem.code == "driver-mismatch"
+            fix = (
+                "sudo reboot"
+                if is_stale
+                else "Install the driver (sudo dnf install nvidia-open), then try: nvidia-smi"
+            )
+            yield replace(reading.problem, fix=fix, severity="error" if self._gpus else "warning")
+        for index in reading.lost:
+            yield Finding("gpu-lost", f"GPU {index} has fallen off the bus.", "sudo reboot")
+
+    def _cuda(self) -> Iterator[Finding]:
+        if not (driver := self.survey.reading.driver):
+            return
+        for image, cuda in self.survey.image_cuda.items():
+            version, branch = _numbers(cuda), _numbers(driver)[0]
+            least, own = (
+                max((it for key, it in DRIVER_OF_CUDA.items() if key <= upto), default=0)
+                for upto in ((version[0], 0), version)
+            )
+            fix = "Use an image for an older CUDA, or: sudo dnf upgrade 'nvidia-*' && sudo reboot"
+            has = f"{image} has CUDA {cuda}, and the driver is {driver}."
+            if branch < least:
+                yield Finding("driver-too-old", f"{has} It needs {least} or later.", fix)
+            elif branch < own:
+                message = f"{has} Before {own}, kernels that are compiled at start may fail."
+                yield Finding("driver-too-old", message, fix, "warning")
+
+    def _selinux(self) -> Iterator[Finding]:
+        if self.survey.selinux != "enforcing":
+            return
+        for name, profile in self.configuration.profiles.items():
+            has_gpus = RUNTIMES[profile.runtime].gpus(profile)
+            if has_gpus and profile.selinux_label and not self.survey.containers_may_use_devices:
+                message = f"SELinux keeps {name} from its GPUs, since it has selinux_label."
+                yield Finding(
+                    "selinux-blocks", message, "sudo setsebool -P container_use_devices on", profile=name
+                )
+            is_confined = profile.selinux_label or (profile.selinux_label is None and not has_gpus)
+            for volume in profile.volumes if is_confined else ():
+                if volume.source.startswith("/") and not {"z", "Z"} & set(volume.options):
+                    message = f"SELinux may keep {name} from {volume.source}."
+                    fix = f"Add :z to the volume, or: sudo chcon -R -t container_file_t {volume.source}"
+                    yield Finding("selinux-blocks", message, fix, "warning", name)
+
+    def _user(self) -> Iterator[Finding]:
+        user = self.survey.user
+        if not self.survey.is_lingering:
+            message = "Without lingering, models stop when you log out and don't start at boot."
+            yield Finding("not-lingering", message, f"sudo loginctl enable-linger {user}")
+        if not self.survey.has_subordinate_ids:
+            fix = f"sudo usermod --add-subuids 100000-165535 --add-subgids 100000-165535 {user}"
+            yield Finding("no-subordinate-ids", "Rootless Podman needs subordinate IDs.", fix)
+        if not self.survey.can_read_journal:
+            message = "Your journal can't be read, so neither can the cause of a failed start."
+            fix = "sudo mkdir -p /var/log/journal && sudo journalctl --flush"
+            yield Finding("journal-unreadable", message, fix, "warning")
+
+    def _disk(self) -> Iterator[Finding]:
+        for folder, free in self.survey.free_bytes.items():
+            if free < (COMFORTABLE_BYTES if self._gpus else GIB):
+                message = f"The disk of {folder} has {format_bytes(free)} free."
+                yield Finding("disk-low", message, "hostagent prune", "error" if free < GIB else "warning")
+
+    def _configuration(self) -> Iterator[Finding]:
+        yield from self.configuration.findings
+        if self.configuration.host and not self.configuration.names:
+            yield Finding("no-profiles", "There is no profile yet.", "hostagent import --save SCRIPT", "info")
+
+    def _daemon(self) -> Iterator[Finding]:
+        enable = f"{self._systemctl} enable --now hostagent.service"
+        if not self.survey.has_gobject:
+            yield Finding(
+                "module-missing", "The daemon needs PyGObject.", "sudo dnf install python3-gobject-base"
+            )
+        if isinstance(self.daemon, Finding):
+            yield self.daemon
+        elif not self.survey.is_daemon_enabled:
+            message = "The daemon doesn't start at boot, so it can't settle a switch after a power cut."
+            yield Finding("daemon-disabled", message, enable, "warning")
+
+    def _ports(self) -> Iterator[Finding]:
+        host = self.configuration.host
+        own = [] if isinstance(self.daemon, Finding) else self.daemon["ports"]
+        for address, port in map(host.address_of, host.group_names) if host else ():
+            error = None if port in own else ports.bind_error(address, port)
+            holder = ports.holder(port, self.survey.containers) if error else None
+            where = socket_address(address, port)
+            if error and error.errno != errno.EADDRINUSE:
+                fix = "Change listen or port in host.yaml; `ip address` shows this host's."
+                yield Finding("port-unusable", f"Can't listen on {where}: {error.strerror}.", fix)
+            elif holder and not holder.profile:
+                fix = f"hostagent import --save --container {holder.name} && hostagent switch --take-over"
+                yield Finding(
+                    "port-taken", f"{where} is held by the container {holder.name}.", fix, "warning"
+                )
+            elif error and not holder:
+                yield Finding("port-taken", f"{where} is in use.", f"sudo ss -ltnp sport = :{port}")
+            if self.survey.has_firewalld and not ipaddress.ip_address(address).is_loopback:
+                fix = f"sudo firewall-cmd --permanent --add-port={port}/tcp && sudo firewall-cmd --reload"
+                yield Finding("firewall", f"firewalld may keep other hosts from port {port}.", fix, "info")
+
+    def _units(self) -> Iterator[Finding]:
+        if isinstance(self.daemon, Finding):
+            yield Finding(
+                "units-unknown", "Units can't be checked without the daemon.", self.daemon.fix, "warning"
+            )
+        else:
+            yield from (Finding(**it) for it in self.daemon["findings"])
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2])) or (0,)

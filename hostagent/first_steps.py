@@ -1,0 +1,107 @@
+"""Writes a new host's first files. Nothing that exists is ever replaced."""
+
+import itertools
+import json
+import site
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from hostagent.config.host import Host
+from hostagent.findings import Failure, Invalid, Refused, suggest
+from hostagent.memory.cards import Reading
+from hostagent.sizes import GIB
+
+TEMPLATE = """\
+# Every key is in docs/profiles.md. `hostagent check` shows any mistake.
+format: 1
+
+# Profiles share this port, and one of them runs at a time.
+port: {port}
+# 0.0.0.0 lets other hosts in, and a published port can bypass firewalld.
+listen: {listen}
+# What `hostagent switch` takes when it is given no name.
+{default}
+
+# Lets `hostagent plan` run away from this host. Here, NVML is asked instead.
+{gpus}
+
+# A Podman secret with the token for gated models.
+{token}
+
+# Holds requests during a switch, so that none fails. See docs/gateway.md.
+#gateway: true
+
+# More ports, for models and sidecars that run beside the main one.
+#groups:
+#  embeddings: {{port: 8001}}
+
+# GPU users that hostagent doesn't run.
+#reserved:
+#  - {{name: desktop, gpu: 0, memory: 500 MiB}}
+"""
+
+
+def host_text(
+    reading: Reading,
+    listen: str | None = None,
+    port: int | None = None,
+    default: str | None = None,
+    token_secret: str | None = None,
+) -> str:
+    cards = [(it.name, it.total_bytes) for it in reading.cards if not it.is_slice]
+    lines = [
+        f"  - {{name: {json.dumps(name)}, memory: {size / GIB:.2f} GiB, count: {len(list(alike))}}}"
+        for (name, size), alike in itertools.groupby(cards)
+        if size
+    ]
+    # The order gives the indexes, so a list with a hole would be wrong.
+    is_known = cards and all(size for _, size in cards)
+    return TEMPLATE.format(
+        port=port or Host().port,
+        listen=json.dumps(listen) if listen and ":" in listen else listen or Host().listen,
+        default=f"default: {default}" if default else "#default: NAME",
+        gpus="\n".join(["gpus:", *lines])
+        if is_known
+        else "#gpus:\n#  - {name: NVIDIA L4, memory: 21.95 GiB, count: 1}",
+        token=f"hub_token_secret: {token_secret}" if token_secret else "#hub_token_secret: hf-token",
+    )
+
+
+def example(name: str) -> dict[str, str]:
+    """An example host's files."""
+    prefixes = (sys.prefix, site.getuserbase())
+    found = {it.name: it for prefix in prefixes for it in Path(prefix).glob("share/hostagent/profiles/*")}
+    if name not in found:
+        raise Invalid.of("unknown-example", f"There is no example host {name}.", suggest(name, found))
+    return {file.name: file.read_text() for file in sorted(found[name].glob("*.yaml"))}
+
+
+def existing(folder: Path, name: str) -> Path | None:
+    """The file that the configuration would take for the same one."""
+    stem = Path(name).stem.lower()
+    return next(
+        (it for it in folder.glob("*") if it.stem.lower() == stem and it.suffix.lower() in (".yaml", ".yml")),
+        None,
+    )
+
+
+def write_new(folder: Path, files: Mapping[str, str]) -> list[str]:
+    """All of them, or none."""
+    if there := [str(it) for name in files if (it := existing(folder, name))]:
+        raise Refused.of(
+            "file-exists", f"Already there: {', '.join(there)}.", "Edit it, or move it away first."
+        )
+    written: list[Path] = []
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            with (folder / name).open("x", encoding="utf-8") as file:
+                written.append(folder / name)
+                file.write(text)
+    except OSError as error:
+        for path in written:
+            path.unlink()
+        fix = "Use sudo, or `hostagent --user` for a configuration of your own."
+        raise Failure.of("file-unwritable", f"Can't write to {folder}: {error.strerror}.", fix) from error
+    return list(map(str, written))

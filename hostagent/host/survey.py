@@ -1,0 +1,122 @@
+"""One look at the host for `doctor`. It works where the daemon doesn't, so it asks through commands."""
+
+import contextlib
+import os
+import platform
+import pwd
+import re
+import shutil
+import subprocess
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from hostagent.findings import Failure, Finding
+from hostagent.host.nvml import Nvml
+from hostagent.host.podman import ContainerSummary, Podman
+from hostagent.host.unit_files import find_generator
+from hostagent.locations import Locations
+from hostagent.memory.cards import Reading
+
+
+@dataclass(frozen=True)
+class Survey:
+    """None stands for what is absent or can't be read."""
+
+    system: str
+    user: str
+    systemd: str | None
+    has_cgroup_v2: bool
+    has_gobject: bool
+    podman: str | None
+    podman_problem: Finding | None
+    has_quadlet: bool
+    reading: Reading
+    selinux: str | None
+    containers_may_use_devices: bool | None
+    has_firewalld: bool
+    is_lingering: bool
+    has_subordinate_ids: bool
+    can_read_journal: bool
+    is_daemon_enabled: bool
+    free_bytes: dict[str, int]
+    image_cuda: dict[str, str]
+    containers: tuple[ContainerSummary, ...]
+
+
+def look(locations: Locations, images: Iterable[str]) -> Survey:
+    systemctl, user = locations.systemctl.split(), pwd.getpwuid(os.getuid()).pw_name
+    hub_cache = Path(os.environ.get("HF_HOME") or Path.home() / ".cache/huggingface")
+    folders, image_cuda, containers, problem = [locations.state, locations.quadlets, hub_cache], {}, [], None
+    try:
+        podman = Podman(locations)
+        containers = podman.containers()
+        folders.append(podman.storage)
+        for image in filter(podman.find, images):
+            if found := re.search(
+                r"^CUDA_VERSION=(\d+\.\d+)", "\n".join(podman.image_env(image)), re.MULTILINE
+            ):
+                image_cuda[image] = found[1]
+    except Failure as error:
+        problem = error.findings[0]
+    boolean = _read("/sys/fs/selinux/booleans/container_use_devices")
+    return Survey(
+        system=_system(),
+        user=user,
+        systemd=_output(*systemctl, "show", "--property=Version", "--value"),
+        has_cgroup_v2=Path("/sys/fs/cgroup/cgroup.controllers").exists(),
+        has_gobject=find_spec("gi") is not None,
+        podman=(_output("podman", "--version") or "").rpartition(" ")[2] or None,
+        podman_problem=problem,
+        has_quadlet=find_generator().exists(),
+        reading=Nvml().read(),
+        selinux={"1": "enforcing", "0": "permissive"}.get(_read("/sys/fs/selinux/enforce") or ""),
+        containers_may_use_devices=boolean.startswith("1") if boolean else None,
+        has_firewalld=Path("/run/firewalld").exists(),
+        is_lingering=Path("/var/lib/systemd/linger", user).exists(),
+        has_subordinate_ids=bool(
+            _output("getsubids", user)
+            or re.search(rf"(?m)^({re.escape(user)}|{os.getuid()}):", _read("/etc/subuid") or "")
+        ),
+        can_read_journal=bool(_output("journalctl", "--system" if locations.is_system else "--user", "-qn1")),
+        is_daemon_enabled=_output(*systemctl, "is-enabled", "hostagent.service") == "enabled",
+        free_bytes=free_bytes(folders),
+        image_cuda=image_cuda,
+        containers=tuple(containers),
+    )
+
+
+def free_bytes(folders: Iterable[Path]) -> dict[str, int]:
+    """For each disk that these folders are on, or would be."""
+    existing = (next(it for it in (folder, *folder.parents) if os.path.exists(it)) for folder in folders)  # noqa: PTH110
+    return {str(it): shutil.disk_usage(it).free for it in {it.stat().st_dev: it for it in existing}.values()}
+
+
+def daemon_log(locations: Locations) -> str:
+    scope = "--system" if locations.is_system else "--user"
+    return _output("journalctl", scope, "--quiet", "--unit=hostagent.service", "--lines=1000") or ""
+
+
+def _system() -> str:
+    with contextlib.suppress(OSError):
+        return (
+            f"{platform.freedesktop_os_release()['PRETTY_NAME']}, {platform.release()}, {platform.machine()}"
+        )
+    return platform.platform()
+
+
+def _read(path: str) -> str | None:
+    try:
+        return Path(path).read_text(errors="replace").strip()
+    except OSError:
+        return None
+
+
+def _output(*command: str) -> str | None:
+    try:
+        return subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=60, check=True
+        ).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return None

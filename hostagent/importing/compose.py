@@ -1,0 +1,87 @@
+"""The services of a Compose file."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from hostagent.config.document import Blank
+from hostagent.importing.launch import Launch, Option, left_out
+from hostagent.importing.shell import Shell
+
+RENAMED = {
+    **{"network_mode": "network", "working_dir": "workdir", "mem_limit": "memory", "cpuset": "cpuset-cpus"},
+    **{"devices": "device", "extra_hosts": "add-host", "stdin_open": "interactive", "labels": "label"},
+    **{"pull_policy": "pull", "logging": "log-driver", "stop_grace_period": "stop-timeout"},
+    **{"sysctls": "sysctl", "env_file": "env-file", "networks": "network", "userns_mode": "userns"},
+}
+
+
+def launches(document: dict[str, Any], shell: Shell) -> list[Launch]:
+    return [_launch(name, _interpolated(service, shell)) for name, service in document["services"].items()]
+
+
+def _interpolated(value: Any, shell: Shell) -> Any:
+    if isinstance(value, dict):
+        return {key: _interpolated(item, shell) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_interpolated(item, shell) for item in value]
+    return value if isinstance(value, Blank) else "$".join(map(shell.interpolate, value.split("$$")))
+
+
+def _launch(name: str, service: dict[str, Any]) -> Launch:
+    launch = Launch(name, service.pop("image", None) or f"localhost/{name}")
+    launch.command, launch.entrypoint = (_words(service.pop(key, [])) for key in ("command", "entrypoint"))
+    service.pop("container_name", None)
+    if deploy := service.pop("deploy", None):
+        resources = deploy.pop("resources", {})
+        service["gpus"] = resources.get("reservations", {}).get("devices") or service.get("gpus", [])
+        service |= {key: it for key, it in resources.get("limits", {}).items() if key in ("cpus", "memory")}
+        launch.findings += (left_out(f"deploy.{key}") for key in deploy)
+    launch.options += (option for key, value in service.items() for option in _options(key, value))
+    return launch
+
+
+def _words(value: str | list[str]) -> list[str]:
+    return shlex.split(value.replace("\\\n", " ")) if isinstance(value, str) else list(value)
+
+
+def _options(key: str, value: Any) -> Iterator[Option]:
+    items = [value] if isinstance(value, str) else value
+    match key, value:
+        case "environment", dict():
+            yield from (
+                Option("env", name if isinstance(it, Blank) else f"{name}={it}") for name, it in value.items()
+            )
+        case "environment", _:
+            yield from (Option("env", it) for it in items)
+        case "ports", _:
+            for it in items:
+                parts = (
+                    [it]
+                    if isinstance(it, str)
+                    else [it.get(part) for part in ("host_ip", "published", "target")]
+                )
+                yield Option("publish", ":".join(filter(None, parts)))
+        case "volumes", _:
+            for it in items:
+                if isinstance(it, str):
+                    yield Option("volume", it)
+                else:
+                    yield Option("mount", ",".join(f"{k}={v}" for k, v in it.items() if isinstance(v, str)))
+        case "gpus", _:
+            for it in items:
+                ids = isinstance(it, dict) and ",".join(it.get("device_ids", ()))
+                yield Option(
+                    "gpus", f"device={ids}" if ids else it if isinstance(it, str) else it.get("count", "all")
+                )
+        case "ulimits", _:
+            for name, it in value.items():
+                yield Option(
+                    "ulimit", f"{name}={it}" if isinstance(it, str) else f"{name}={it['soft']}:{it['hard']}"
+                )
+        case "healthcheck", _:
+            yield Option("health-cmd", " ".join(_words(value.get("test", []))))
+        case _, dict():
+            yield from (Option(RENAMED.get(key, key.replace("_", "-")), f"{k}={v}") for k, v in value.items())
+        case _:
+            yield from (Option(RENAMED.get(key, key.replace("_", "-")), str(it)) for it in items)

@@ -1,0 +1,108 @@
+"""An imported profile as text, checked as any other would be."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hostagent import revision
+from hostagent.config import document
+from hostagent.config.host import Host
+from hostagent.config.profile import Profile
+from hostagent.config.settings import validate
+from hostagent.findings import Finding, Invalid
+from hostagent.importing.launch import gaps_in, noted, show_gaps
+from hostagent.importing.translate import Translation
+from hostagent.runtimes import RUNTIMES, secrecy
+from hostagent.runtimes.flags import Flags
+
+
+@dataclass(frozen=True)
+class Draft:
+    name: str
+    text: str
+    findings: tuple[Finding, ...]
+
+
+class _Dumper(yaml.SafeDumper):
+    """Profiles are read as text, so a number needs no quotes."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {  # noqa: RUF012
+        first: [it for it in resolvers if it[0].endswith((":null", ":bool", ":merge"))]
+        for first, resolvers in yaml.SafeDumper.yaml_implicit_resolvers.items()
+    }
+
+
+def write(translation: Translation, name: str | None) -> Draft:
+    gaps: list[str] = []
+
+    def shown(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {shown(key): shown(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(shown, value))
+        if not isinstance(value, str):
+            return value
+        gaps.extend(gaps_in(value))
+        return secrecy.redact(show_gaps(value))
+
+    settings = shown(translation.settings)
+    body = yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
+    findings = [replace(it, message=secrecy.redact(show_gaps(it.message))) for it in translation.findings]
+    for gap in dict.fromkeys(gaps):
+        fix = (
+            "Put its result in the profile."
+            if gap.startswith("$(")
+            else f"Import again with --set {gap}=VALUE."
+        )
+        findings.append(Finding("unresolved-variable", f"The value of {gap} isn't in the file.", fix))
+    if secrecy.REDACTED in body:
+        message = f"A secret inside a longer value was replaced by {secrecy.REDACTED}."
+        findings.append(Finding("secret-in-profile", message, "Give it as a variable, under secrets."))
+    name = _name(name, settings)
+    if not gaps:
+        findings += _review(name, body)
+    comments = (f"# {line}\n" for it in findings for line in f"{it.message} {it.fix}".strip().splitlines())
+    return Draft(name, "".join(it for it in comments if it[:-1].isprintable()) + body, tuple(findings))
+
+
+def _name(given: str | None, settings: dict[str, Any]) -> str:
+    source = str(settings.get("model") or settings["image"]).rpartition("/")[2].partition(":")[0]
+    name = given if given and not gaps_in(given) else source.lower().removesuffix(".gguf")
+    name = re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip("-._")[:63]
+    return name if name.lower() not in ("", "host") else "imported"
+
+
+def _review(name: str, body: str) -> Iterator[Finding]:
+    try:
+        checked = validate(Profile, document.parse(Path(f"/{name}.yaml"), body.encode()))
+        problems = list(checked.findings)
+        if (profile := checked.settings) and not problems:
+            problems += (
+                Finding(it.code, it.message, it.fix) for it in RUNTIMES[profile.runtime].review(profile)
+            )
+            if not problems and "model" in RUNTIMES[profile.runtime].keys:
+                yield from _additions(name, profile)
+    except Invalid as error:
+        problems = list(error.findings)
+    yield from (replace(it, file=None, line=None) for it in problems)
+
+
+def _additions(name: str, profile: Profile) -> Iterator[Finding]:
+    runtime, args = RUNTIMES[profile.runtime], revision.build(name, profile, Host()).args
+    asked = {
+        flag
+        for key, flags in runtime.key_flags.items()
+        if getattr(profile, key) is not None
+        for flag in flags
+    }
+    added = [
+        f"{it.name} {it.value or ''}".strip()
+        for it in Flags(args[: len(args) - len(profile.args)]).all
+        if it.name not in {*asked, *runtime.reserved_flags}
+    ]
+    if added:
+        yield noted(f"hostagent adds {', '.join(added)}.", "Your own flags in args take their place.")

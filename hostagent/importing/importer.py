@@ -1,0 +1,101 @@
+"""`import`, from its source to the configuration folder."""
+
+import os
+import pwd
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hostagent import first_steps
+from hostagent.config import document, values
+from hostagent.config.folder import load_host
+from hostagent.config.host import Host
+from hostagent.findings import Finding, Invalid, has_error
+from hostagent.host.nvml import Nvml
+from hostagent.importing import draft, inspected, sources
+from hostagent.importing.launch import Launch, noted
+from hostagent.importing.translate import translate
+from hostagent.locations import Locations
+from hostagent.memory import cards
+
+
+@dataclass(frozen=True)
+class Imported:
+    name: str
+    profile: str
+    listen: str | None
+    port: int | None
+    findings: tuple[Finding, ...]
+    written: tuple[str, ...] = ()
+
+
+def of_file(source: str, pick: str | None, given: Mapping[str, str]) -> tuple[Launch, Path]:
+    """The launch, and the folder where its relative paths start."""
+    path = Path("stdin" if source == "-" else source).absolute()
+    content = document.limited(path, sys.stdin.buffer) if source == "-" else document.read_bytes(path)
+    user = _operator()
+    variables = {"HOME": user.pw_dir, "USER": user.pw_name, "UID": str(user.pw_uid), "PWD": str(path.parent)}
+    launches = sources.read(path, document.decode(path, content), variables, given)
+    return sources.choose(launches, pick), path.parent
+
+
+def of_container(locations: Locations, name: str) -> tuple[Launch, Path]:
+    from hostagent.host.podman import Podman
+
+    podman = Podman(locations)
+    container = podman.inspect(name)
+    return inspected.launch(container, podman.image_env(container["Image"])), Path.cwd()
+
+
+def run(launch: Launch, origin: Path, folder: Path, name: str | None, saves: bool) -> Imported:
+    if name and (not values.NAME.fullmatch(name) or name.lower() == "host"):
+        raise Invalid.of("bad-name", f"A profile can't be named {values.quoted(name)}.", values.NAME_RULE)
+    host, reading = load_host(folder) or Host(), Nvml().read()
+    gpu_count = sum(not card.is_slice for card in cards.of_host(host, reading))
+    translation = translate(launch, origin, _operator().pw_dir, gpu_count or None)
+    written = draft.write(translation, name or launch.name)
+    port = (
+        int(translation.port)
+        if translation.port and re.fullmatch(r"[1-9]\d{0,4}", translation.port)
+        else None
+    )
+    listen = _address(translation.address)
+    imported = Imported(written.name, written.text, listen, port, written.findings)
+
+    files = {f"{written.name}.yaml": written.text}
+    if saves and not first_steps.existing(folder, "host"):
+        token = translation.settings.get("secrets", {}).get("HF_TOKEN")
+        files["host.yaml"] = first_steps.host_text(reading, listen, port, written.name, token)
+    else:
+        imported = replace(imported, findings=(*imported.findings, *_moved_address(host, listen, port)))
+    if saves and not has_error(imported.findings):
+        return replace(imported, written=tuple(first_steps.write_new(folder, files)))
+    return imported
+
+
+def _address(text: str | None) -> str | None:
+    try:
+        return values.parse_address(text or "")
+    except values.BadValue:
+        return None
+
+
+def _moved_address(host: Host, listen: str | None, port: int | None) -> Iterator[Finding]:
+    if port is None:
+        yield noted(f"It published no known port, and will listen on {host.listen}:{host.port}.")
+    elif (listen or host.listen, port) != (host.listen, host.port):
+        message = (
+            f"Clients reach it at {listen or host.listen}:{port}, "
+            f"but host.yaml has {host.listen}:{host.port}."
+        )
+        yield Finding("port-differs", message, "Change listen and port there, or give it a group.", "warning")
+
+
+def _operator() -> pwd.struct_passwd:
+    """Under sudo, `~` in a script still meant the user's own home."""
+    if os.geteuid() == 0 and os.environ.get("SUDO_UID", "").isdigit():
+        return pwd.getpwuid(int(os.environ["SUDO_UID"]))
+    name = os.environ.get("USER", "")
+    return pwd.struct_passwd((name, "", os.getuid(), os.getgid(), "", str(Path.home()), ""))

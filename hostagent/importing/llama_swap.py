@@ -1,0 +1,46 @@
+"""The models of a llama-swap configuration."""
+
+import re
+import shlex
+from typing import Any
+
+from hostagent.config.document import MAX_EXPANDED_CHARACTERS
+from hostagent.findings import Invalid
+from hostagent.importing import run_command
+from hostagent.importing.launch import Launch, Option, gap, left_out
+
+ELSEWHERE = {
+    "ttl": "Set start: on-demand and idle in host.yaml.",
+    "aliases": "Set gateway.aliases in host.yaml.",
+}
+NOT_NEEDED = {"cmd", "cmdStop", "proxy", "env", "macros", "checkEndpoint"}
+
+
+def launches(document: dict[str, Any]) -> list[Launch]:
+    return [_launch(name, entry, document.get("macros") or {}) for name, entry in document["models"].items()]
+
+
+def _launch(name: str, entry: dict[str, Any], macros: dict[str, str]) -> Launch:
+    # Clients reach llama-swap at 8080, whatever port it gives the server.
+    macros = {"PORT": "8080", "MODEL_ID": name, **macros, **(entry.get("macros") or {})}
+    command = entry["cmd"]
+    # A macro may use those above it.
+    for macro, text in reversed(macros.items()):
+        if command.count(mark := f"${{{macro}}}") * len(text) > MAX_EXPANDED_CHARACTERS - len(command):
+            raise Invalid.of(
+                "file-too-large", f"The macro {macro} expands too far.", "Remove the repetition."
+            )
+        command = command.replace(mark, text)
+    command = re.sub(r"\$\{(?:env\.)?([\w.-]+)\}", lambda it: gap(it[1]), command)
+    words = shlex.split(re.sub(r"(?m)^\s*#.*|\\$", "", command))
+
+    launch = run_command.of_words(words, {}) or Launch(None, None, command=words)
+    launch.name, launch.served_name = name, name
+    if launch.image is None:
+        launch.options += (Option("env", it) for it in entry.get("env") or ())
+    if path := entry.get("checkEndpoint"):
+        launch.options.append(Option("health-cmd", f"http://localhost{path}"))
+    for key in entry:
+        if key not in NOT_NEEDED:
+            launch.findings.append(left_out(key, ELSEWHERE[key]) if key in ELSEWHERE else left_out(key))
+    return launch

@@ -1,0 +1,219 @@
+"""A launch as a profile."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from hostagent.config.profile import Mount
+from hostagent.findings import Finding
+from hostagent.importing.container import Container
+from hostagent.importing.launch import Launch, left_out, noted
+from hostagent.importing.shell import Shell
+from hostagent.runtimes import RUNTIMES, secrecy
+from hostagent.runtimes.base import Runtime
+from hostagent.runtimes.flags import Arguments
+
+HUB_CACHE = re.compile(r"/(huggingface(/hub)?|\.cache/llama\.cpp)$")
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Translation:
+    settings: Settings
+    address: str | None
+    port: str | None
+    """Where clients reach it today."""
+    findings: list[Finding]
+
+
+def translate(launch: Launch, folder: Path, home: str, gpu_count: int | None) -> Translation:
+    return _Translator(launch, Container(folder, home), gpu_count).run()
+
+
+class _Translator:
+    def __init__(self, launch: Launch, container: Container, gpu_count: int | None) -> None:
+        self._launch, self._container, self._gpu_count = launch, container, gpu_count
+        container.take(launch.options)
+        self._findings = [*launch.findings, *container.findings]
+        self._runtime, self._program, words = self._server()
+        self._arguments = Arguments(words)
+
+    def run(self) -> Translation:
+        container, runtime = self._container, self._runtime
+        self._move_secrets()
+        adopted = runtime.adopt(self._program, self._arguments, container.env)
+        settings: Settings = {"runtime": runtime.name, "image": self._image(), **adopted.settings}
+        if not self._launch.image:
+            settings.pop("entrypoint", None)
+        if "model" in runtime.keys:
+            self._locate_models(settings)
+            if self._launch.served_name and not self._arguments.has(*runtime.key_flags["served_name"]):
+                settings["served_name"] = adopted.settings.get("served_name") or self._launch.served_name
+        address, port, container_port = self._listening(adopted.address, adopted.port)
+        if "health" in runtime.keys and container_port:
+            settings["health"] = (
+                f"http://localhost:{container_port}{container.health[1] if container.health else '/health'}"
+            )
+            if not container.health:
+                self._findings.append(
+                    noted("It is taken to be ready once /health answers.", "Change health if not.")
+                )
+        if (gpus := self._gpus(settings)) is not None:
+            settings["gpus"] = gpus
+        lists = {
+            "args": self._arguments.rest,
+            "env": container.env,
+            "secrets": container.secrets,
+            "volumes": [
+                ":".join(filter(None, (it.source, it.target, ",".join(it.options))))
+                for it in container.volumes
+            ],
+            "podman_args": container.podman_args,
+        }
+        settings |= {**container.settings, **{key: it for key, it in lists.items() if it}}
+        return Translation(settings, address, port, self._findings)
+
+    def _server(self) -> tuple[Runtime, list[str], list[str]]:
+        """Its runtime, the words that start it, and its arguments."""
+        launch, env = self._launch, self._container.env
+        words = launch.entrypoint + launch.command
+        is_script = (
+            len(words) > 2 and PurePosixPath(words[0]).name in ("sh", "bash") and words[1].endswith("c")
+        )
+        shell = Shell(env)
+        commands = list(shell.commands(words[2])) if is_script else [words]
+        for runtime in RUNTIMES.values():
+            found = next((it for it in commands if runtime.program_length(it)), None)
+            if not found and (launch.entrypoint or is_script or not runtime.is_own_image(launch.image or "")):
+                continue
+            server = found or words
+            env |= shell.exported
+            for other in commands:
+                if other is not server and other[0] not in ("cd", "set", "echo"):
+                    self._findings.append(
+                        left_out(f"the step `{other[0]} …` of its script", "Build it into the image.")
+                    )
+            extra = env.pop(variable := runtime.arguments_variable or "", "")
+            if not is_script or variable not in words[2]:
+                server = server + next(Shell({}).commands(extra.replace("\n", " ")), [])
+            length = runtime.program_length(server)
+            return runtime, server[:length], server[length:]
+        return RUNTIMES["container"], launch.entrypoint, launch.command
+
+    def _image(self) -> str:
+        image = self._launch.image
+        if image is None:
+            image = self._runtime.usual_image or "localhost/unknown"
+            self._findings.append(
+                Finding(
+                    "image-assumed",
+                    f"It ran outside a container, so {image} is assumed.",
+                    "Check image.",
+                    "warning",
+                )
+            )
+            self._container.has_every_gpu = True
+        registry, slash, _ = image.partition("/")
+        if (slash and re.search(r"[.:]|^localhost$", registry)) or not re.fullmatch(r"[\w./:@-]+", image):
+            return image
+        if not slash:
+            self._findings.append(
+                noted(f"{image} is taken for an image that was built here.", "Check image.")
+            )
+        return f"{'docker.io' if slash else 'localhost'}/{image}"
+
+    def _move_secrets(self) -> None:
+        container = self._container
+        variables = [name for name, value in container.env.items() if secrecy.is_secret_variable(name, value)]
+        for name in variables:
+            del container.env[name]
+        for flag in self._arguments.names():
+            if secrecy.is_secret_flag(flag):
+                self._arguments.take_all(flag)
+                if variable := self._runtime.secret_variable(flag):
+                    variables.append(variable)
+                else:
+                    self._findings.append(
+                        replace(left_out(flag, "Give it as a variable, under secrets."), severity="error")
+                    )
+        for variable in variables:
+            container.secrets[variable] = secret = variable.lower().replace("_", "-").strip("-")
+            fix = f"Create it: printf %s VALUE | podman secret create {secret} -"
+            self._findings.append(
+                Finding("secret-moved", f"{variable} now comes from the secret {secret}.", fix, "warning")
+            )
+
+    def _locate_models(self, settings: Settings) -> None:
+        """hostagent mounts the files itself, so a volume that held only them goes."""
+        container = self._container
+        held = [it for it in container.volumes if HUB_CACHE.search(it.target)]
+        if self._arguments.has(*self._runtime.hub_flags):
+            held = []
+        for part in (settings, settings.get("draft", {})):
+            if path := part.get("model"):
+                mounts = [it for it in container.volumes if _is_inside(path, it.target)]
+                if mount := max(mounts, key=lambda it: len(it.target), default=None):
+                    part["model"] = self._on_host(mount, path)
+                    held.append(mount)
+                elif self._launch.image and path.startswith("/") and not self._launch.model:
+                    message = f"{path} is on no volume, and hostagent needs the model on the host."
+                    self._findings.append(
+                        Finding("model-location", message, "Set model to its path there.", "warning")
+                    )
+                elif not self._launch.image and (path.endswith(".gguf") or path.startswith(".")):
+                    part["model"] = str(container.folder / path)
+        if self._launch.model:
+            settings["model"] = self._launch.model
+
+        mentioned = " ".join([*self._arguments.rest, *container.env.values()])
+        for mount in dict.fromkeys(held):
+            if mount.target not in mentioned:
+                container.volumes.remove(mount)
+                self._findings.append(
+                    noted(f"The volume at {mount.target} is gone: hostagent mounts the model itself.")
+                )
+        if not self._launch.image:
+            paths = (it for word in self._arguments.rest if (it := word.rpartition("=")[2]).startswith("/"))
+            container.volumes += [Mount(path, path, ("ro",)) for path in dict.fromkeys(paths)]
+
+    def _on_host(self, mount: Mount, path: str) -> str:
+        source = mount.source
+        if re.fullmatch(r"[\w.-]+", source):
+            fix = f"Check model against: podman volume inspect {source}"
+            self._findings.append(
+                Finding("model-location", f"The model is in the volume {source}.", fix, "warning")
+            )
+            source = f"/var/lib/containers/storage/volumes/{source}/_data"
+        return (source + path.removeprefix(mount.target)).rstrip("/")
+
+    def _listening(self, address: str | None, port: str | None) -> tuple[str | None, str | None, str | None]:
+        """The host's address and port, and the container's port."""
+        container = self._container
+        port = port or (container.health and container.health[0])
+        if container.settings.get("network") == "host" or not self._launch.image:
+            return address, port, port
+        own = next((it for it in container.published if it.container_port == port), None)
+        own = own or next(iter(container.published), None)
+        self._findings += (left_out(f"the port {it.port}") for it in container.published if it is not own)
+        return own or (None, None, port)
+
+    def _gpus(self, settings: Settings) -> list[str] | None:
+        """None leaves the runtime's default."""
+        listed, has_every = self._container.gpus, self._container.has_every_gpu
+        if wanted := self._runtime.gpus_wanted(settings, self._arguments):
+            if len(listed) > wanted:
+                self._findings.append(
+                    noted(f"The server uses only the first {wanted} of its {len(listed)} GPUs.")
+                )
+            return listed[:wanted] or None
+        if listed or not has_every:
+            return listed
+        if self._gpu_count is None:
+            message = "It had every GPU, and how many the host has isn't known."
+            self._findings.append(Finding("gpus-assumed", message, "List them all in gpus.", "warning"))
+        return [str(index) for index in range(self._gpu_count or 1)]
+
+
+def _is_inside(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(f"{folder}/")

@@ -1,0 +1,26 @@
+"""What looks like a secret."""
+
+import re
+
+REDACTED = "[secret]"
+
+_VARIABLE = re.compile(r"(^|_)(TOKEN|API_?KEY|SECRET|PASSWORD|PASSWD|(ACCESS|SECRET|MASTER)_KEY)$", re.I)
+_FLAG = r"--?(?:hft|(?:hf[-_]|auth[-_]|access[-_]|api[-_])?token|api[-_]?key|password|secret)"
+HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+_INSIDE_TEXT = re.compile(
+    rf"""{HUB_TOKEN.pattern}|\b(?:sk-|hak_)[\w-]{{20,}}|(?<=://)[^/\s:@]*:[^/\s@]+(?=@)"""
+    rf"""|(?P<kept>(?<![\w-])(?:{_FLAG}[ =]+|Bearer """
+    r"""|[A-Z_]{0,40}(?:TOKEN|API_KEY|PASSWORD)=)["']?)[^\s"']+"""
+)
+
+
+def is_secret_variable(name: str, value: str) -> bool:
+    return bool((value and _VARIABLE.search(name)) or HUB_TOKEN.search(value))
+
+
+def is_secret_flag(name: str) -> bool:
+    return bool(re.fullmatch(_FLAG, name))
+
+
+def redact(text: str) -> str:
+    return _INSIDE_TEXT.sub(lambda found: (found["kept"] or "") + REDACTED, text)

@@ -1,0 +1,41 @@
+"""Of the package itself. This module runs last, since it leaves no hostagent."""
+
+import pytest
+
+from tests.machine.clients import StreamingClients
+from tests.machine.install import copy_packages
+
+pytestmark = [pytest.mark.system, pytest.mark.portable]
+
+
+def test_upgrading_the_package_under_load_fails_no_request_and_restarts_no_model(host, rootless):
+    def processes():
+        units = ("model@a", "hostagent")
+        return [
+            it.run(f"systemctl show -P MainPID {unit}").stdout for unit in units for it in (host, rootless)
+        ]
+
+    before = rootless.serving("a") and processes()
+    copy_packages(host.machine, release=2)
+    with StreamingClients(host.machine, host.port, count=2, model="a") as direct:
+        host.run(f"{host.machine.package_installer} /srv/rpms/*.rpm", timeout_s=900)
+
+    assert direct.failures == [] and direct.answers["a"] > 5
+    assert "-2" in host.run("rpm -q hostagent").stdout
+    assert [old == new for old, new in zip(before, processes(), strict=True)] == [True, True, False, False]
+    assert host.hostagent("status")["groups"][0]["state"] == "serving"
+
+
+def test_after_removal_and_a_reboot_both_models_answer_and_no_unit_has_failed(host, rootless):
+    rootless.serving("a")
+    host.run("rpm --erase --nodeps $(rpm -qa '*hostagent'); ! ls /usr/bin/hostagent /usr/lib64/hostagent")
+    assert host.answering() == rootless.answering() == "a"
+    host.machine.reboot()
+
+    for each in (host, rootless):
+        each.eventually("systemctl is-active model@a", timeout_s=300)
+        assert each.answering() == "a"
+        assert each.active() == ["a"]
+        failed = each.run("systemctl list-units --failed --plain --no-legend 'model*' 'hostagent*'").stdout
+        assert failed == ""
+    host.run("test -s /var/lib/hostagent/state.db -a -s /etc/hostagent/a.yaml -a -s /srv/models/tiny.gguf")
