@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from hostagent.agent.operations import Request
+from hostagent.agent.operations import SwitchRequest
 from hostagent.agent.progress import Progress
 from hostagent.agent.switch import DISRUPTIVE_STEPS
 from hostagent.findings import Failure, Refused
@@ -114,7 +114,10 @@ def test_a_disk_that_fills_during_a_switch_does_not_block_the_way_back(host):
         disk.setattr(unit_files.os, "fsync", lambda _: os.write(os.open("/dev/full", os.O_WRONLY), b"x"))
         host.write(c={})
 
-    assert host.operations.switch(Request("b"), "tester", at_step("start", fill))["outcome"] == "rolled-back"
+    assert (
+        host.operations.switch(SwitchRequest("b"), "tester", at_step("start", fill))["outcome"]
+        == "rolled-back"
+    )
     assert host.serving() == before
 
     # Its end went unrecorded, and recovering it later must not undo the next switch.

@@ -125,6 +125,7 @@ class Rootless(Operator):
         machine.run(f"loginctl enable-linger {USER}; systemctl start user@$(id -u {USER})")
 
     def run(self, script, **options):
-        login = 'set -e; cd; export XDG_RUNTIME_DIR=/run/user/$UID; systemctl() { command systemctl --user "$@"; }'
+        login = "set -e; cd; export XDG_RUNTIME_DIR=/run/user/$UID; "
+        login += 'systemctl() { command systemctl --user "$@"; }'
         as_user = f"setpriv --reuid={USER} --regid={USER} --init-groups --reset-env"
         return self.machine.run(f"{as_user} bash -c {shlex.quote(f'{login}; {script.strip()}')}", **options)

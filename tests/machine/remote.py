@@ -19,13 +19,14 @@ class RemoteMachine(Reachable):
         self.write("/srv/models/smol.gguf", smollm().read_bytes())
         self.write("/srv/llama.tar", images.llama_archive().read_bytes())
         command = shlex.join(images.llama_import_command("/srv/llama.tar"))
+        command = f"podman image exists {images.LLAMA_IMAGE} || {command}"
         self.run(
             f"""
-            ! test -e /var/lib/hostagent/state.db || {{ echo 'This host has a hostagent in use.' >&2; exit 1; }}
+            ! test -e /var/lib/hostagent/state.db || {{ echo 'Its hostagent is in use.' >&2; exit 1; }}
             command -v podman || dnf install -y podman
             id {USER} || useradd --create-home {USER}
-            podman image exists {images.LLAMA_IMAGE} || {command}
-            runuser --login {USER} --command {shlex.quote(f"podman image exists {images.LLAMA_IMAGE} || {command}")}
+            {command}
+            runuser --login {USER} --command {shlex.quote(command)}
             """,
             timeout_s=1800,
         )

@@ -35,7 +35,8 @@ def test_a_user_s_own_hub_cache_is_used_and_doctor_knows_about_lingering(rootles
     commit = "c" * 40
     rootless.run(
         f"""
-        mkdir -p ~/.cache/huggingface/hub/models--own--tiny-GGUF; cd $_; mkdir -p blobs refs snapshots/{commit}
+        mkdir -p ~/.cache/huggingface/hub/models--own--tiny-GGUF; cd $_
+        mkdir -p blobs refs snapshots/{commit}
         cp /srv/models/tiny.gguf blobs/1; ln -sf ../../blobs/1 snapshots/{commit}/tiny-Q8_0.gguf
         printf {commit} > refs/main
         systemctl set-environment HF_ENDPOINT=http://127.0.0.1:9; systemctl restart hostagent
