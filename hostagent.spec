@@ -123,9 +123,14 @@ PYTHONPATH=%{buildroot}%{private} %{python3} -BP -c 'import hostagent.agent.daem
 %preun
 %systemd_preun %{system_units}
 %systemd_user_preun %{user_units}
+if [ $1 -eq 0 ]; then
+    # The daemon enabled these. Their models go on serving, on their own ports.
+    systemctl disable hostagent-gateway@.socket || :
+    systemctl stop 'hostagent-gateway@*' || :
+fi
 
 %postun
-# Models are units of their own, and go on serving.
+# Models are units of their own, and go on serving. The new daemon has each gateway hand over to a successor.
 %systemd_postun_with_restart hostagent.service
 %systemd_user_postun_with_restart hostagent.service
 

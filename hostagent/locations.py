@@ -4,6 +4,9 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+SERVING_FOLDER = "hostagent-serving"
+"""Under `runtime`. A model's unit keeps a folder there while it is up."""
+
 
 class Locations(NamedTuple):
     is_system: bool
@@ -15,6 +18,20 @@ class Locations(NamedTuple):
     @property
     def control_socket(self) -> Path:
         return self.runtime / "hostagent.sock"
+
+    @property
+    def wake_socket(self) -> Path:
+        """For gateways, which may only ask for a start."""
+        return self.runtime / "hostagent-wake.sock"
+
+    @property
+    def gateway_state(self) -> Path:
+        return self.state / "gateway"
+
+    @property
+    def own_units(self) -> Path:
+        """The administrator's folder for systemd's units."""
+        return self.quadlets.parents[1] / ("systemd/system" if self.is_system else "systemd/user")
 
     @property
     def podman_socket(self) -> Path:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hostagent.config.profile import Mount
+from hostagent.locations import SERVING_FOLDER
 from hostagent.revision import Revision, model_mounts, socket_address
 
 MARKER = "# Written by hostagent."
@@ -123,9 +124,13 @@ def _container(revision: Revision) -> Section:
 
 def _service(revision: Revision, state: Path) -> Section:
     probe = [str(state / "wait-ready"), revision.local_address, str(revision.port), revision.health_path]
+    folder = f"{SERVING_FOLDER}/{revision.profile}"
     return [
         # Holds the unit in "activating" until the server answers. Notify=healthy would wait on a timer.
         ("ExecStartPost", _words(["/bin/bash", *probe])),
+        # Tells a gateway what answers, whoever started it and with no daemon. systemd removes it on a stop.
+        ("RuntimeDirectory", folder),
+        *[("ExecStartPost", f"/bin/touch %t/{folder}/{revision.id}")] * bool(revision.front),
         ("TimeoutStartSec", revision.start_timeout_s),
         ("TimeoutStopSec", STOP_TIMEOUT_S + 30),
         ("SuccessExitStatus", 143),

@@ -27,7 +27,7 @@ class Displaced:
 class Switch:
     """One run of the transaction."""
 
-    kind: Literal["switch", "rollback", "stop", "upgrade", "trial"]
+    kind: Literal["switch", "rollback", "stop", "upgrade", "trial", "wake", "idle"]
     group: str
     profile: str | None
     actor: str
@@ -98,6 +98,18 @@ class Baseline:
             for it in findings
             if it.severity == "error" or it.code in ("other-traffic", "run-incomplete")
         ]
+
+
+@dataclass(frozen=True)
+class Key:
+    """A client's, for the gateway."""
+
+    name: str
+    sha256: str
+    created_at: float
+    actor: str
+    group: str | None = None
+    revoked_at: float | None = None
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,10 @@ class Address(NamedTuple):
     address: str
     port: int
 
+    @property
+    def is_loopback(self) -> bool:
+        return ipaddress.ip_address(self.address).is_loopback
+
 
 @dataclass(frozen=True)
 class Image:
@@ -98,6 +102,8 @@ class Revision:
     shm_bytes: int | None = None
     unlimited_processes: bool = False
     podman_args: tuple[str, ...] = ()
+    front: Address | None = None
+    """Where its gateway listens. `address` and `port` are then the server's own, behind it."""
 
     @functools.cached_property
     def id(self) -> str:
@@ -112,11 +118,11 @@ class Revision:
     @property
     def addresses(self) -> tuple[Address, ...]:
         """Those that it needs on the host. Clients use the first."""
-        return (Address(self.address, self.port),)
+        return *filter(None, [self.front]), Address(self.address, self.port)
 
     @property
     def is_loopback(self) -> bool:
-        return ipaddress.ip_address(self.address).is_loopback
+        return self.addresses[-1].is_loopback
 
     @property
     def local_address(self) -> str:
@@ -125,6 +131,12 @@ class Revision:
 
     @property
     def url(self) -> str:
+        """For clients."""
+        return local_url(*self.addresses[0])
+
+    @property
+    def server_url(self) -> str:
+        """Past any gateway."""
         return local_url(self.address, self.port)
 
 
@@ -154,13 +166,14 @@ def build(
         image = Image(profile.image, release=runtime.release_of_tag(Image(profile.image).tag))
     if models is None:
         models = [Model(reference) for reference in runtime.models(profile)]
-    address, port = host.address_of(profile.group)
+    public, gateway = Address(*host.address_of(profile.group)), host.gateway_of(profile.group)
+    address, port = ("127.0.0.1", gateway.port_behind(public.port)) if gateway else public
     gpus = runtime.gpus(profile)
     is_sized = profile.gpu_memory and profile.gpu_memory.size_bytes
     gpu_total_bytes = cards.smallest_bytes(cards.of_host(host, read_gpus()), gpus) if is_sized else None
     locations = [_location(model, folder) for model, folder in zip(models, MODEL_FOLDERS, strict=False)]
     launch = runtime.launch(
-        profile, Surroundings(image.release, locations, gpus, gpu_total_bytes, address, port)
+        profile, Surroundings(image.release, locations, gpus, gpu_total_bytes, address, port, public.port)
     )
     has_own_cache = any(volume.target.rstrip("/") == CACHE_FOLDER for volume in profile.volumes)
     cache = (
@@ -195,6 +208,7 @@ def build(
         shm_bytes=None if shares_memory else profile.shm_bytes or launch.shm_bytes,
         unlimited_processes=launch.unlimited_processes,
         podman_args=profile.podman_args,
+        front=public if gateway else None,
     )
 
 

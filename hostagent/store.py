@@ -12,7 +12,7 @@ from hostagent import codec
 from hostagent.config.profile import ModelReference
 from hostagent.findings import Failure, Finding
 from hostagent.memory.needs import Measurement
-from hostagent.records import Baseline, Episode, Fetched, Rejection, Start, Switch
+from hostagent.records import Baseline, Episode, Fetched, Key, Rejection, Start, Switch
 from hostagent.revision import Model, Revision
 from hostagent.runtimes.base import Release
 
@@ -160,16 +160,19 @@ class Store:
         self._set_note("rejection", f"{profile} {image_id}", rejection)
 
     def fetched(self) -> list[Fetched]:
-        return [
-            codec.load(Fetched, body)
-            for (body,) in self._query("SELECT body FROM notes WHERE kind = 'fetched'")
-        ]
+        return self._notes(Fetched, "fetched")
 
     def add_fetched(self, item: Fetched) -> None:
         self._set_note("fetched", item.id, item)
 
     def forget_fetched(self, item: Fetched) -> None:
         self._set_note("fetched", item.id, None)
+
+    def client_keys(self) -> list[Key]:
+        return self._notes(Key, "key")
+
+    def set_key(self, key: Key) -> None:
+        self._set_note("key", key.sha256, key)
 
     def open_episode(self, key: str, finding: Finding, now: float, lasts_until: float) -> Episode:
         """Or renews the one that is open."""
@@ -216,6 +219,12 @@ class Store:
     def _note(self, kind_of_value: type[T], kind: str, key: str) -> T | None:
         rows = self._query("SELECT body FROM notes WHERE kind = ? AND key = ?", kind, key)
         return codec.load(kind_of_value, rows[0][0]) if rows else None
+
+    def _notes(self, kind_of_value: type[T], kind: str) -> list[T]:
+        return [
+            codec.load(kind_of_value, body)
+            for (body,) in self._query("SELECT body FROM notes WHERE kind = ?", kind)
+        ]
 
     def _set_note(self, kind: str, key: str, value: object) -> None:
         with self._writing() as database:

@@ -38,10 +38,10 @@ def schema_of(annotation: Any, meanings: dict[str, str]) -> dict[str, Any]:
         return {"type": SCALAR}
 
     fields = {field.alias or name: field for name, field in annotation.model_fields.items()}
-    required = [key for key, field in fields.items() if field.is_required()]
     return {
-        "type": "object" if required else ["object", "boolean", "null"],
-        "required": required,
+        # Some have a short form, like `gateway: true`.
+        "type": ["object", *SCALAR],
+        "required": [key for key, field in fields.items() if field.is_required()],
         "additionalProperties": False,
         "properties": {
             key: schema_of(field.annotation, meanings)

@@ -61,10 +61,11 @@ class SimulatedHost:
     def tidy(self):
         self.parts.units.sync()
         self.parts.units.reload()
+        self.parts.gateways.settle()
 
     def listen(self):
         listener = socket.create_server(str(self.locations.control_socket), family=socket.AF_UNIX)
-        self.api = Api(listener, self.parts, self.operations, on_change=lambda: None)
+        self.api = Api(listener, self.operations, on_change=lambda: None)
         threading.Thread(target=self.api.serve_forever, args=(0.01,), daemon=True).start()
 
     def close(self):

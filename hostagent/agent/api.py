@@ -15,15 +15,16 @@ from dataclasses import asdict
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from pydantic import ValidationError
 
 from hostagent import codec
 from hostagent.agent import memory_check, operations, status
+from hostagent.agent.gateways import keys
+from hostagent.agent.gateways.on_demand import OnDemand, StartRequest
 from hostagent.agent.operations import Operations, Request, Result, SwitchRequest
-from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Event, Progress, as_failure
 from hostagent.agent.resolve import Resolver
 from hostagent.agent.upgrade.operations import BenchRequest, QualityRequest, UpgradeRequest, Upgrades
@@ -37,6 +38,7 @@ MAX_CONNECTIONS = 128
 MAX_ROWS = 1_000_000
 CLIENT_TIMEOUT_S = 600
 
+T = TypeVar("T")
 Answer = dict[str, Any] | Iterator[Event | None]
 
 
@@ -44,11 +46,11 @@ class Api(socketserver.ThreadingMixIn, socketserver.UnixStreamServer):
     daemon_threads = True
 
     def __init__(
-        self, listener: socket.socket, parts: Parts, operations: Operations, on_change: Callable[[], None]
+        self, listener: socket.socket, operations: Operations, on_change: Callable[[], None]
     ) -> None:
         socketserver.BaseServer.__init__(self, listener.getsockname(), _Handler)
         self.socket = listener
-        self.parts, self.operations, self.on_change = parts, operations, on_change
+        self.parts, self.operations, self.on_change = operations.parts, operations, on_change
         upgrades = Upgrades(operations)
         self.actions: dict[str, tuple[type[Request], Callable[[Any, str, Progress], Result]]] = {
             "switch": (SwitchRequest, operations.switch),
@@ -61,6 +63,19 @@ class Api(socketserver.ThreadingMixIn, socketserver.UnixStreamServer):
             "prune": (Request, upgrades.prune),
         }
         self.vacancies = threading.BoundedSemaphore(MAX_CONNECTIONS)
+
+
+class StartApi(Api):
+    """The gateways' own socket, which has one route."""
+
+    def __init__(self, operations: Operations, on_demand: OnDemand, on_change: Callable[[], None]) -> None:
+        path, listener = operations.parts.locations.wake_socket, socket.socket(socket.AF_UNIX)
+        path.unlink(missing_ok=True)
+        listener.bind(str(path))
+        operations.parts.gateways.share(path, 0o660)
+        listener.listen()
+        super().__init__(listener, operations, on_change)
+        self.RequestHandlerClass, self.on_demand = _StartHandler, on_demand
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -76,6 +91,7 @@ class _Handler(BaseHTTPRequestHandler):
                 "/v1/history": self._history,
                 r"/v1/history/(\d{1,15})": self._switch,
                 "/v1/checkup": lambda: status.checkup(self.server.parts),
+                "/v1/keys": lambda: keys.listing(self.server.parts),
                 "/v1/logs": self._logs,
                 "/v1/plan": self._plan,
                 "/v1/diagnosis": lambda: status.diagnosis(self.server.parts, self._profile_to_read()),
@@ -83,10 +99,15 @@ class _Handler(BaseHTTPRequestHandler):
         )
 
     def do_POST(self) -> None:
+        parts = self.server.parts
         self._serve(
             {
                 f"/v1/({'|'.join(self.server.actions)})": self._operate,
                 r"/v1/operations/(\w+)/cancel": self._cancel,
+                "/v1/keys": lambda: self._changed(
+                    keys.create(parts, self._request(keys.KeyRequest), _actor(self.connection))
+                ),
+                "/v1/keys/([^/]+)/revoke": lambda name: self._changed(keys.revoke(parts, name)),
             }
         )
 
@@ -167,7 +188,11 @@ class _Handler(BaseHTTPRequestHandler):
             progress.cancel()
         return {"cancelled": progress is not None}
 
-    def _request(self, kind: type[Request]) -> Request:
+    def _changed(self, result: Result) -> Result:
+        self.server.on_change()
+        return result
+
+    def _request(self, kind: type[T]) -> T:
         length = self.headers.get("Content-Length", "0")
         if not re.fullmatch(r"\d{1,9}", length, re.ASCII) or int(length) > MAX_BODY_BYTES:
             raise Invalid.of("bad-request", f"A request may have {MAX_BODY_BYTES} bytes.", "Send names only.")
@@ -214,6 +239,16 @@ class _Handler(BaseHTTPRequestHandler):
         if not re.fullmatch(r"\d{1,9}", text, re.ASCII) or int(text) > MAX_ROWS:
             raise Invalid.of("bad-request", f"{name} must be a number up to {MAX_ROWS}.", "Correct it.")
         return int(text)
+
+
+class _StartHandler(_Handler):
+    server: StartApi
+
+    def do_GET(self) -> None:
+        self._serve({})
+
+    def do_POST(self) -> None:
+        self._serve({"/v1/start": lambda: self.server.on_demand.start(self._request(StartRequest).profile)})
 
 
 def _failed(error: Exception) -> dict[str, Any]:

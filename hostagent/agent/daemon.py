@@ -6,7 +6,8 @@ import structlog
 from gi.repository import GLib
 
 from hostagent import __version__
-from hostagent.agent.api import Api
+from hostagent.agent.api import Api, StartApi
+from hostagent.agent.gateways.on_demand import OnDemand
 from hostagent.agent.lock import HostLock
 from hostagent.agent.operations import Operations
 from hostagent.agent.parts import Parts
@@ -15,22 +16,23 @@ from hostagent.agent.upgrade.operations import Upgrades
 from hostagent.agent.upkeep import Upkeep
 from hostagent.agent.watch.watcher import Watcher
 from hostagent.findings import Invalid
-from hostagent.host import cdi, service, unit_files
+from hostagent.host import cdi, own_log, unit_files
 from hostagent.host.journal import Journal
 from hostagent.host.nvml import Nvml
 from hostagent.host.podman import Podman
 from hostagent.host.server import Servers
 from hostagent.host.systemd import Systemd
 from hostagent.locations import Locations
+from hostagent.service import Service
 from hostagent.store import Store
 
 
 def run(locations: Locations) -> None:
-    own_unit = service.Service()
+    own_unit = Service()
     if own_unit.listener is None:
         fix = f"{locations.systemctl} enable --now hostagent.socket hostagent.service"
         raise Invalid.of("not-activated", "The daemon gets its socket from systemd.", fix)
-    service.log_to_journal()
+    own_log.log_to_journal()
 
     upkeep_wanted = threading.Event()
 
@@ -56,8 +58,13 @@ def run(locations: Locations) -> None:
     operations = Operations(parts, lock)
     Upkeep(parts, lock, operations, upkeep_wanted).start()
     Watcher(parts, Upgrades(operations).remeasure).start()
-    api = Api(own_unit.listener, parts, operations, upkeep_wanted.set)
-    threading.Thread(target=api.serve_forever, args=(None,), daemon=True).start()
+    on_demand = OnDemand(operations)
+    on_demand.watch_for_idleness()
+    for api in (
+        Api(own_unit.listener, operations, upkeep_wanted.set),
+        StartApi(operations, on_demand, upkeep_wanted.set),
+    ):
+        threading.Thread(target=api.serve_forever, args=(None,), daemon=True).start()
 
     def feed_watchdog() -> bool:
         own_unit.notify("WATCHDOG=1")

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from hostagent.agent import preflight, takeover
+from hostagent.agent.gateways.hold import Hold
 from hostagent.agent.lock import HostLock
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Progress
@@ -125,6 +126,7 @@ class Operations:
                 self.parts.store.set_unit(revision)
                 self.parts.units.sync()
                 self.parts.units.reload()
+                self.parts.gateways.settle()
             elif revision not in in_use:
                 message = f"{name} keeps the revision that it has."
                 findings.append(
@@ -136,13 +138,19 @@ class Operations:
         """The caller holds the lock."""
         for record in self.parts.store.in_flight():
             self.under_way[key := f"recovery{record.id}"] = progress = Progress()
-            Transaction(self.parts, record, progress).recover()
+            with self._hold_for(record) as hold:
+                Transaction(self.parts, record, progress, hold).recover()
             del self.under_way[key]
 
     def transact(
-        self, record: Switch, progress: Progress, resolve: Resolve, trial: Trial | None = None
+        self,
+        record: Switch,
+        progress: Progress,
+        resolve: Resolve,
+        trial: Trial | None = None,
+        hold: Hold | None = None,
     ) -> Switch:
-        """The caller holds the lock."""
+        """The caller holds the lock, and may have a hold on the gateway already."""
         # A switch whose end couldn't be recorded must not be recovered after this one, over its result.
         self.recover()
         try:
@@ -150,7 +158,14 @@ class Operations:
         except Failure as error:
             raise Refused(*error.findings) from error
         progress.emit("begun", switch=record.id)
-        return Transaction(self.parts, record, progress).run(resolve, trial)
+        with hold or self._hold_for(record) as hold:
+            return Transaction(self.parts, record, progress, hold).run(resolve, trial)
+
+    def _hold_for(self, record: Switch) -> Hold:
+        reason = {"upgrade": "an upgrade's trial", "trial": "a benchmark's trial"}.get(
+            record.kind, "a switch"
+        )
+        return self.parts.gateways.hold(record.group, reason)
 
     def _transact(self, record: Switch, progress: Progress, resolve: Resolve) -> Result:
         return report(self.parts, self.transact(record, progress, resolve))
@@ -207,7 +222,11 @@ class Operations:
 def report(parts: Parts, switch: Switch) -> Result:
     serving = {"done": switch.revision, "unchanged": switch.revision, "rolled-back": switch.previous_revision}
     revision = parts.store.find_revision(serving.get(switch.outcome or ""))
-    return {**asdict(switch), "url": revision and revision.url, "exit_code": EXIT_CODES[switch.outcome]}
+    return {
+        **asdict(switch),
+        "url": revision and parts.gateways.url(revision),
+        "exit_code": EXIT_CODES[switch.outcome],
+    }
 
 
 def describe(revision: Revision) -> Result:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hostagent.agent.gateways.keeper import Gateways
 from hostagent.config.folder import Configuration, load_host
 from hostagent.config.host import Host
 from hostagent.revision import Revision
@@ -35,6 +37,10 @@ class Parts:
     nvml: Nvml
     units: Units
     cdi_folders: Sequence[Path]
+
+    @functools.cached_property
+    def gateways(self) -> Gateways:
+        return Gateways(self)
 
     def configuration(self) -> Configuration:
         return load_configuration(self.locations.config)

@@ -29,7 +29,9 @@ def check(
     free_soon = {
         it.port for it in (*(outgoing.addresses if outgoing else ()), *target.addresses[: bool(displaced)])
     }
+    free_soon.add(parts.gateways.units(target.group).port or 0)
     findings = [
+        *parts.gateways.problems(target, outgoing),
         *_group(parts, target),
         *_port(target, free_soon, containers),
         *_container_name(target, outgoing, containers),

@@ -6,11 +6,13 @@ from typing import Any
 
 from hostagent import revision as revisions
 from hostagent.agent import memory_check
+from hostagent.agent.gateways.sockets import GatewayUnits
 from hostagent.agent.operations import describe
 from hostagent.agent.parts import Parts
 from hostagent.config.folder import Configuration
 from hostagent.config.host import MAIN_GROUP
 from hostagent.findings import Finding, Invalid
+from hostagent.gateway.table import Traffic
 from hostagent.host.unit_state import UnitState
 from hostagent.listing import list_profiles
 from hostagent.planning.planner import Planner
@@ -27,7 +29,7 @@ def status(parts: Parts) -> dict[str, Any]:
     committed, running, states = parts.store.committed(), parts.units.running(), parts.units.states()
     in_flight = parts.store.in_flight()
     names = configuration.host.group_names if configuration.host else [MAIN_GROUP]
-    groups, findings = [], [*parts.units.findings]
+    groups, findings = [], [*parts.units.findings, *parts.gateways.findings]
     for name in dict.fromkeys([*names, *committed, *running]):
         revision = running.get(name) or committed.get(name)
         group = _group(
@@ -78,10 +80,22 @@ def _group(parts: Parts, name: str, revision: Revision | None, state: UnitState)
         ),
         "group": name,
         "state": "not-answering" if is_silent else _state(state),
-        "url": revision and revision.url,
+        "url": revision and parts.gateways.url(revision),
+        "gateway": _gateway(parts, name) if revision and revision.front else None,
         "since": unit.active_since if unit and state.is_ready else None,
         "restarts": unit.restarts if unit else 0,
         "start": asdict(start) if start and unit and start.invocation == unit.invocation else None,
+    }
+
+
+def _gateway(parts: Parts, group: str) -> dict[str, Any]:
+    door = parts.gateways.door(group)
+    table, traffic = door.table(), door.traffic() or Traffic()
+    return {
+        "on_demand": table and table.rules.is_on_demand,
+        "needs_key": table and table.needs_key,
+        "running": traffic.running,
+        "waiting": traffic.waiting,
     }
 
 
@@ -111,6 +125,10 @@ def _findings(
         yield Finding(
             "stopped", message, f"Run `hostagent switch {name}`, or `hostagent stop`.", "warning", name
         )
+    host = configuration.host
+    if host and shown.group in host.group_names and host.group(shown.group).idle_s and not shown.front:
+        message = f"idle has no effect on {name}, which has no gateway to start it again."
+        yield Finding("idle-ignored", message, "Set gateway in host.yaml, and switch again.", "info", name)
     if shown != committed:
         at_boot = f"{committed.profile} comes back" if committed else "nothing starts"
         message = f"{name} was started outside hostagent; at boot {at_boot}."
@@ -161,5 +179,9 @@ def diagnosis(parts: Parts, name: str) -> dict[str, Any]:
 def checkup(parts: Parts) -> dict[str, Any]:
     """The part of `doctor` that only the daemon can do."""
     held = {address.port for revision in parts.units.running().values() for address in revision.addresses}
-    findings = parts.units.findings if parts.store.in_flight() else parts.units.drift()
+    held |= {parts.gateways.units(group).port or 0 for group in GatewayUnits.groups(parts.locations)}
+    findings = [
+        *(parts.units.findings if parts.store.in_flight() else parts.units.drift()),
+        *parts.gateways.findings,
+    ]
     return {"ports": sorted(held), "findings": [asdict(finding) for finding in findings]}

@@ -13,6 +13,7 @@ from typing import Any
 import structlog
 
 from hostagent.agent import preflight, takeover
+from hostagent.agent.gateways.hold import Hold
 from hostagent.agent.handover import Handover, is_off_its_gpus, starting_neighbours
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Cancelled, Progress, as_failure
@@ -36,12 +37,13 @@ log = structlog.get_logger()
 
 
 class Transaction:
-    def __init__(self, parts: Parts, record: Switch, progress: Progress) -> None:
-        self._parts, self._record, self._progress = parts, record, progress
+    def __init__(self, parts: Parts, record: Switch, progress: Progress, hold: Hold) -> None:
+        self._parts, self._record, self._progress, self._hold = parts, record, progress, hold
         self._target = parts.store.find_revision(record.revision)
         self._previous = parts.store.find_revision(record.previous_revision)
         self._invocation: str | None = None
         self._handover = Handover(parts)
+        self._is_recovering = record.step != "resolve"
 
     def run(self, resolve: Resolve, trial: Trial | None = None) -> Switch:
         try:
@@ -51,6 +53,7 @@ class Transaction:
             self._check()
             self._await_turn()
             self._stage()
+            self._drain()
             self._stop()
             self._start_and_verify()
             self._try_out(trial)
@@ -61,6 +64,8 @@ class Transaction:
 
     def recover(self) -> Switch:
         """Takes over a switch whose daemon died."""
+        if self._record.step in (*DISRUPTIVE_STEPS, "install"):
+            self._hold.take()
         if self._record.step == "install":
             return self._enforce_commit()
         try:
@@ -111,11 +116,19 @@ class Transaction:
         if self._target:
             self._step("stage", "Preparing the unit")
             self._parts.units.stage(self._target)
+            if self._target.front:
+                self._parts.gateways.publish()
+
+    def _drain(self) -> None:
+        """From here to the end, a gateway keeps new requests waiting."""
+        self._hold.take()
+        if self._hold.has_running_requests and (self._must_stop() or self._record.kind == "trial"):
+            self._step("drain", "Letting running requests finish")
+            self._report(*self._hold.drain(self._progress.check))
 
     def _stop(self) -> None:
         self._handover = Handover(self._parts, self._previous, self._target)
-        # A revision that someone started by hand needs only to be verified and committed.
-        if self._previous and not (self._previous == self._target and self._is_up(self._previous)):
+        if self._previous and self._must_stop():
             self._step("stop", f"Stopping {self._previous.profile}")
             self._parts.systemd.stop(unit_name(self._previous.profile)).result()
             self._release()
@@ -136,6 +149,7 @@ class Transaction:
             return
         is_fresh = self._state(target).is_idle
         self._step("start", f"Starting {target.profile}", self._parts.store.last_start_s(target.profile))
+        self._parts.gateways.arrange(target.group, target.front)
         began = time.monotonic()
         job = self._parts.systemd.start(unit_name(target.profile))
         self._require_started(target, self._progress.wait_for(job))
@@ -153,11 +167,14 @@ class Transaction:
 
     def _commit(self) -> Switch:
         self._step("commit", "Committing")
-        self._parts.store.commit(replace(self._record, step="install"), self._target)
+        # An idle stop keeps the group's choice, for the next request to start.
+        if self._record.kind != "idle":
+            self._parts.store.commit(replace(self._record, step="install"), self._target)
         self._note(step="install")
         # Nothing after the commit may undo it. The daemon's upkeep writes the files again, and reloads.
         try:
             self._parts.units.sync()
+            self._parts.gateways.settle()
         except Exception:
             log.exception("writing units after a commit failed")
         self._report(*(it for it in self._parts.units.findings if it.profile == self._record.profile))
@@ -174,6 +191,7 @@ class Transaction:
             units.sync()
             units.reload()
             if self._target:
+                self._parts.gateways.arrange(self._target.group, self._target.front)
                 self._require_started(self._target, systemd.start(unit_name(self._target.profile)).result())
                 self._verify(self._target)
         except Exception as error:
@@ -192,6 +210,8 @@ class Transaction:
         self._note(step="undo")
         self._save_if_possible()
         try:
+            # Requests may have got through while there was no daemon.
+            self._report(*self._hold.drain(lambda: None) if self._is_recovering else ())
             self._withdraw_target()
             self._restore_previous()
             self._restore_displaced()
@@ -228,6 +248,7 @@ class Transaction:
         # Memory that is late is waited for, but the old model is tried regardless.
         if self._invocation and self._target and self._target.gpus:
             self._handover.await_release(self._target, previous, lambda: None)
+        self._parts.gateways.arrange(previous.group, previous.front)
         job = systemd.start(unit_name(previous.profile))
         # The failed run's log is read while the old model loads, so that it costs no downtime.
         self._report(*self._explain(self._target))
@@ -238,6 +259,7 @@ class Transaction:
     def _restore_displaced(self) -> None:
         if self._target and (displaced := self._record.displaced):
             self._progress.step("undo", f"Starting the container {displaced.name} again")
+            self._parts.gateways.arrange(self._target.group, None)
             takeover.restore(self._parts, displaced, self._target.start_timeout_s)
 
     def _require_started(self, revision: Revision, result: str) -> None:
@@ -275,6 +297,7 @@ class Transaction:
         log.info("step", switch=self._record.id, step=name, profile=self._record.profile)
 
     def _finish(self, outcome: Outcome) -> Switch:
+        self._report(*self._hold.losses())
         self._note(outcome=outcome, duration_s=round(max(time.time() - self._record.started_at, 0), 2))
         record = self._record
         self._save_if_possible()
@@ -304,6 +327,10 @@ class Transaction:
         self._note(findings=(*self._record.findings, *findings))
         for finding in findings:
             self._progress.finding(finding)
+
+    def _must_stop(self) -> bool:
+        """A revision that someone started by hand needs only to be verified and committed."""
+        return not (self._previous and self._previous == self._target and self._is_up(self._previous))
 
     def _state(self, revision: Revision) -> UnitState:
         return self._parts.units.states().get(revision.profile, UnitState())

@@ -48,11 +48,12 @@ class Upkeep:
                 install_wait_ready(self._parts.locations.state)
                 self._parts.units.sync()
                 self._parts.units.reload()
+                self._parts.gateways.settle()
         except Exception as error:
             log.error("upkeep failed", cause=str(as_failure(error)))
             has_lock.set()
             return False
-        return not self._parts.units.findings
+        return not (self._parts.units.findings or self._parts.gateways.findings)
 
 
 def _fingerprint(folder: Path) -> object:

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from hostagent import __version__, locations
-from hostagent.cli import bench, changes, memory, profiles, reports, starting, upgrades
+from hostagent.cli import bench, changes, keys, memory, profiles, reports, starting, upgrades
 from hostagent.cli.session import Session, command
 from hostagent.findings import Failure
 
@@ -26,7 +26,7 @@ def main(context: click.Context, config: Path | None, is_system: bool | None) ->
     context.obj = Session(where._replace(config=config.absolute()) if config else where, config is not None)
 
 
-@command(hidden=True)
+@command(hidden=True, is_local=True)
 def daemon(session: Session) -> None:
     """Runs the daemon. hostagent.service calls this."""
     try:
@@ -37,6 +37,15 @@ def daemon(session: Session) -> None:
     run(session.locations)
 
 
+@command(hidden=True, is_local=True)
+@click.argument("group")
+def gateway(session: Session, group: str) -> None:
+    """Runs a group's gateway. hostagent-gateway@.service calls this."""
+    from hostagent.gateway.service import run
+
+    run(session.locations, group)
+
+
 for each in (
     *changes.COMMANDS,
     *reports.COMMANDS,
@@ -45,6 +54,8 @@ for each in (
     *bench.COMMANDS,
     *upgrades.COMMANDS,
     *starting.COMMANDS,
+    *keys.COMMANDS,
     daemon,
+    gateway,
 ):
     main.add_command(each)

@@ -29,8 +29,8 @@ class Client:
     def get(self, path: str, **query: object) -> Json:
         return self._one(self._lines("GET", path, query, None, ANSWER_TIMEOUT_S))
 
-    def post(self, path: str) -> Json:
-        return self._one(self._lines("POST", path, {}, None, ANSWER_TIMEOUT_S))
+    def post(self, path: str, body: Json | None = None) -> Json:
+        return self._one(self._lines("POST", path, {}, body, ANSWER_TIMEOUT_S))
 
     def stream(self, path: str, body: Json | None = None, **query: object) -> Iterator[Json]:
         return self._lines("GET" if body is None else "POST", path, query, body, None)

@@ -81,6 +81,15 @@ def _show_status(result: Json) -> None:
             for group in result["groups"]
         ),
     )
+    for group in result["groups"]:
+        if gateway := group.get("gateway"):
+            is_asleep = gateway["on_demand"] and group["state"] == "stopped"
+            doing = (
+                "starts it on the next request"
+                if is_asleep
+                else f"has {gateway['running']} request(s) running"
+            )
+            click.echo(f"The gateway of {group['name']} {doing}, and {gateway['waiting']} waiting.")
     if switch := result["switch"]:
         click.echo(f"Under way: {_action(switch)} by {switch['actor']}, at the step {switch['step']}.")
     if result["gpus"]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from hostagent.config import document, values
 from hostagent.config.document import Place
 from hostagent.config.host import MAIN_GROUP, Host
+from hostagent.config.names import ACTIVE
 from hostagent.config.profile import Profile
 from hostagent.config.settings import Settings, Validated, validate
 from hostagent.findings import Finding, Invalid, suggest
@@ -161,8 +162,8 @@ def _load_host(paths: list[Path], profile_names: Iterable[str]) -> tuple[Host | 
         return None, list(error.findings)
     host = file.settings or Host()
     errors = _findings(file, _group_clashes(host))
-    # A default that names nothing hinders only a `switch` without a name.
-    defaults = [file.document.finding(*mistake) for mistake in _missing_defaults(host, list(profile_names))]
+    # A default or an alias that names nothing hinders only whoever asks for it.
+    defaults = [file.document.finding(*mistake) for mistake in _missing_profiles(host, list(profile_names))]
     return (None if errors else host), errors + defaults
 
 
@@ -175,14 +176,44 @@ def _group_clashes(host: Host) -> Iterator[Mistake]:
         elif (owner := owners.setdefault(group.port, name)) != name:
             message = f"Port {group.port} already belongs to the group {owner}."
             yield Mistake(("groups", name, "port"), "port-clash", message, "Give each group its own port.")
+    for name in host.group_names:
+        if gateway := host.gateway_of(name):
+            port = gateway.port_behind(host.group(name).port)
+            if port in owners:
+                message = (
+                    f"The servers behind this gateway need port {port}, which the group {owners[port]} has."
+                )
+                yield Mistake(
+                    _place(name, "gateway"), "port-clash", message, "Set server_port under gateway."
+                )
+            owners[port] = name
+    if host.metrics and (owner := owners.get(host.metrics.port, "")):
+        message = f"Port {host.metrics.port} already belongs to the group {owner}."
+        yield Mistake(("metrics", "port"), "port-clash", message, "Give the metrics their own port.")
 
 
-def _missing_defaults(host: Host, profile_names: list[str]) -> Iterator[Mistake]:
+def _place(group: str, *keys: str) -> Place:
+    return keys if group == MAIN_GROUP else ("groups", group, *keys)
+
+
+def _missing_profiles(host: Host, profile_names: list[str]) -> Iterator[Mistake]:
     for group in host.group_names:
         if (default := host.default_of(group)) and default not in profile_names:
-            place = ("default",) if group == MAIN_GROUP else ("groups", group, "default")
             message = f"The default profile {default} has no file."
-            yield Mistake(place, "unknown-profile", message, suggest(default, profile_names))
+            yield Mistake(
+                _place(group, "default"), "unknown-profile", message, suggest(default, profile_names)
+            )
+        known = [*profile_names, ACTIVE]
+        for name, alias in gateway.aliases.items() if (gateway := host.gateway_of(group)) else ():
+            for meant in filter(None, (alias.profile, alias.fallback)):
+                if meant not in known:
+                    message = f"The alias {name} names {meant}, which has no file."
+                    yield Mistake(
+                        _place(group, "gateway", "aliases", name),
+                        "unknown-profile",
+                        message,
+                        suggest(meant, known),
+                    )
 
 
 def _clashes(name: str, profile: Profile, host: Host | None, containers: dict[str, str]) -> Iterator[Mistake]:

@@ -5,17 +5,21 @@ from typing import Annotated
 from pydantic import Field
 
 from hostagent.config import values
+from hostagent.config.gateway import Gateway, OptionalGateway
 from hostagent.config.settings import Settings
 
 MAIN_GROUP = "main"
+
+Start = Annotated[str, values.scalar(values.choice("boot", "on-demand"))]
 
 
 class Group(Settings):
     port: values.Port
     listen: values.Address | None = None
     default: values.Name | None = None
-    start: Annotated[str, values.scalar(values.choice("boot", "on-demand"))] = "boot"
+    start: Start = "boot"
     idle_s: values.Seconds | None = Field(None, alias="idle")
+    gateway: OptionalGateway = None
 
 
 class DeclaredGpu(Settings):
@@ -54,30 +58,46 @@ class Notify(Settings):
     webhook_secret: values.Name | None = None
 
 
+class Metrics(Settings):
+    port: values.Port
+    listen: values.Address = "127.0.0.1"
+
+
 class Host(Settings):
     format: values.Format = values.FORMAT
     port: values.Port = 8000
     listen: values.Address = "127.0.0.1"
     default: values.Name | None = None
+    start: Start = "boot"
+    idle_s: values.Seconds | None = Field(default=None, alias="idle")
+    gateway: OptionalGateway = None
     groups: dict[values.Name, Group] = Field(default_factory=dict)
     gpus: tuple[DeclaredGpu, ...] = ()
     reserved: tuple[Reservation, ...] = ()
     watch: Watch = Field(default_factory=Watch)
     quality: QualitySettings = Field(default_factory=QualitySettings)
     notify: Notify = Field(default_factory=Notify)
+    metrics: Metrics | None = None
     hub_token_secret: values.Name | None = None
 
     @property
     def group_names(self) -> list[str]:
         return [MAIN_GROUP, *self.groups]
 
+    def group(self, name: str) -> Group:
+        """The main one's settings stand at the top of the file."""
+        if name == MAIN_GROUP:
+            return Group.model_construct(**{key: getattr(self, key) for key in Group.model_fields})
+        return self.groups[name]
+
     def address_of(self, group: str) -> tuple[str, int]:
-        if group == MAIN_GROUP:
-            return self.listen, self.port
-        return self.groups[group].listen or self.listen, self.groups[group].port
+        return self.group(group).listen or self.listen, self.group(group).port
+
+    def gateway_of(self, group: str) -> Gateway | None:
+        return self.group(group).gateway if group in self.group_names else None
 
     def default_of(self, group: str) -> str | None:
-        return self.default if group == MAIN_GROUP else self.groups[group].default
+        return self.group(group).default
 
     def starts_at_boot(self, group: str) -> bool:
-        return group not in self.groups or self.groups[group].start == "boot"
+        return group not in self.group_names or self.group(group).start == "boot"

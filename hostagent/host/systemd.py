@@ -45,6 +45,17 @@ class Systemd:
         with _explained("reload systemd"):
             self._manager.Reload(timeout=RELOAD_TIMEOUT_S)
 
+    def reload_unit(self, unit: str) -> None:
+        with _explained(f"reload {unit}"):
+            self._manager.ReloadOrTryRestartUnit(unit, "replace")
+
+    def set_enabled(self, unit: str, is_enabled: bool) -> None:
+        with _explained(f"change whether {unit} starts at boot"):
+            if is_enabled:
+                self._manager.EnableUnitFiles([unit], False, True)
+            else:
+                self._manager.DisableUnitFiles([unit], False)
+
     def states(self, pattern: str) -> dict[str, UnitState]:
         with _explained("list units"):
             rows = self._manager.ListUnitsByPatterns([], [pattern])

@@ -39,7 +39,7 @@ def read(path: Path, text: str, variables: Mapping[str, str], given: Mapping[str
     if found := _TYPOGRAPHY.search(text):
         message = f"Line {text.count(chr(10), 0, found.end()) + 1} has a typographic dash or quote."
         raise Invalid.of("shell-syntax", message, "Type it again as -- or as a plain quote.")
-    return run_command.of_script(text.replace("\xa0", " "), shell)
+    return run_command.of_script(text, shell)
 
 
 def choose(launches: list[Launch], name: str | None) -> Launch:

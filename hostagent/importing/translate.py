@@ -1,5 +1,6 @@
 """A launch as a profile."""
 
+import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
@@ -152,6 +153,9 @@ class _Translator:
             held = []
         for part in (settings, settings.get("draft", {})):
             if path := part.get("model"):
+                if self._launch.image and path.endswith(".gguf"):
+                    # Whatever the image's working folder is, a relative path must lead to a volume.
+                    path = os.path.normpath(PurePosixPath("/", path))
                 mounts = [it for it in container.volumes if _is_inside(path, it.target)]
                 if mount := max(mounts, key=lambda it: len(it.target), default=None):
                     part["model"] = self._on_host(mount, path)

@@ -50,7 +50,9 @@ class Surroundings:
     gpu_total_bytes: int | None
     address: str
     port: int
-    """Where the group listens on the host."""
+    """Where the server is reached on the host."""
+    group_port: int
+    """Differs behind a gateway."""
 
 
 @dataclass(frozen=True)
@@ -173,6 +175,12 @@ class Runtime(ABC):
         # Only a line's leading flags: a description may mention others.
         heads = (found[0] for line in lines if (found := re.match(r"(--?[\w-]+,? *)+", line)))
         return {flag for head in heads for flag in re.findall(r"--?[\w-]+", head)}
+
+    def served_names(self, args: Sequence[str], env: Mapping[str, str]) -> tuple[str, ...]:
+        """Those that the server answers to, the main one first."""
+        spellings, given = self.key_flags.get("served_name", ()), Arguments(args)
+        single = given.peek(*spellings) or next(filter(None, map(env.get, spellings)), None)
+        return tuple(given.values(*spellings) or filter(None, [single]))
 
     def asked_backend(self, args: Sequence[str], env: Mapping[str, str]) -> str | None:
         """The attention backend that these settings ask for, as the log would name it."""

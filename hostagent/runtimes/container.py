@@ -26,7 +26,8 @@ class Container(Runtime):
 
     def launch(self, profile: Profile, surroundings: Surroundings) -> Launch:
         url = urlsplit(profile.health or "/health")
-        port = url.port or (80 if url.scheme else surroundings.port)
+        usual_port = surroundings.port if profile.network == "host" else surroundings.group_port
+        port = url.port or (80 if url.scheme else usual_port)
         if profile.network == "host" and port != surroundings.port:
             message = (
                 f"On the host's network, port {port} would be used, but the group has {surroundings.port}."

@@ -90,9 +90,9 @@ class Operator:
             self.run(shlex.join(["curl", "-sSf", *data, f"127.0.0.1:{port or self.port}{path}"])).stdout
         )
 
-    def answering(self):
+    def answering(self, port=None):
         """The name of the model that produces a token."""
-        answer = self.http("/v1/completions", {"prompt": "Hi", "max_tokens": 1, "ignore_eos": True})
+        answer = self.http("/v1/completions", {"prompt": "Hi", "max_tokens": 1, "ignore_eos": True}, port)
         assert answer["usage"]["completion_tokens"] == 1
         return answer["model"]
 

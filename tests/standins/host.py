@@ -4,7 +4,9 @@ They read the real unit files. What they assume is tested against the real parts
 A server whose arguments have --die fails to start, and one with --mute starts but gives no token.
 """
 
+import fnmatch
 import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import Future
@@ -16,11 +18,37 @@ from hostagent.quadlet import revision_id, unit_name
 from hostagent.revision import Image
 
 
+class _Running(dict):
+    """Units by name, each with the mark that its last ExecStartPost leaves for a gateway."""
+
+    def __init__(self, runtime):
+        self.runtime = runtime
+
+    def setdefault(self, unit, text):
+        for mark in self._marks(super().setdefault(unit, text)):
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+
+    def pop(self, unit, default):
+        for mark in self._marks(super().pop(unit, default) or ""):
+            shutil.rmtree(mark.parent)
+
+    def clear(self):
+        for unit in list(self):
+            self.pop(unit, None)
+
+    def _marks(self, text):
+        return [self.runtime / path for path in re.findall(r"touch %t/(.*)", text)]
+
+
 class Systemd:
     def __init__(self, locations):
         self.folders = (locations.quadlets, locations.trial_quadlets)
         self.loaded = {}
-        self.running = {}
+        self.running = _Running(locations.runtime)
+        self.sockets = set()
+        self.wants = locations.own_units / "sockets.target.wants"
+        self.started_at = 1.0
         self.logs = {}
         self.broken = set()
         self.reloads = 0
@@ -40,6 +68,9 @@ class Systemd:
                 self.start(unit)
 
     def start(self, unit):
+        if unit.endswith(".socket"):
+            self.sockets.add(unit)
+            return _finished("done")
         _, text = self.loaded[unit]
         if "RefuseManualStart=yes" in text:
             raise Failure.of("systemd-error", f"{unit} may not be started.", "")
@@ -53,17 +84,30 @@ class Systemd:
 
     def stop(self, unit):
         self.running.pop(unit, None)
+        self.sockets.discard(unit)
         return _finished("done")
+
+    def set_enabled(self, unit, is_enabled):
+        self.wants.mkdir(parents=True, exist_ok=True)
+        (self.wants / unit).symlink_to("template") if is_enabled else (self.wants / unit).unlink()
+
+    def reload_unit(self, unit):
+        pass
 
     def reset_failed(self, unit):
         pass
 
     def states(self, pattern):
-        return {unit: UnitState("active", "running") for unit in self.running}
+        return {
+            unit: UnitState("active", "running")
+            for unit in fnmatch.filter([*self.running, *self.sockets], pattern)
+        }
 
     def details(self, unit):
         path, _ = self.loaded.get(unit, (None, None))
-        return UnitDetails("loaded" if path else "not-found", str(path or ""), unit, 1.0, 0)
+        return UnitDetails(
+            "loaded" if path or "gateway@" in unit else "not-found", str(path or ""), unit, self.started_at, 0
+        )
 
 
 class Journal:

@@ -28,7 +28,7 @@ from hostagent.runtimes.facts import Facts
 class Measurer:
     def __init__(self, parts: Parts, revision: Revision, progress: Progress) -> None:
         self._parts, self._revision, self._progress = parts, revision, progress
-        self._endpoint = Endpoint(revision.url, parts.api_key(revision), progress.check)
+        self._endpoint = Endpoint(revision.server_url, parts.api_key(revision), progress.check)
         self._reading = parts.nvml.read()
         self.key = measurement_key(revision, self._reading)
         self.facts = self._facts()

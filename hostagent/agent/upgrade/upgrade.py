@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from hostagent.agent import preflight
 from hostagent.agent.operations import Operations, Result, describe, report
@@ -29,6 +29,7 @@ class Upgrade:
         configuration = self._parts.configuration()
         self._resolver = Resolver(self._parts, configuration, current.profile)
         self._settings = configuration.profile(current.profile).upgrade
+        self._findings: list[Finding] = []
         self._candidate = self._fetch()
         self._rejection = self._parts.store.rejection(current.profile, str(self._candidate.image.id))
 
@@ -72,6 +73,7 @@ class Upgrade:
 
         record = Switch("upgrade", current.group, current.profile, actor, time.time(), forced=force)
         record = self._operations.transact(record, self._progress, prepare, lambda it: trials[0](it))
+        record = replace(record, findings=(*self._findings, *record.findings))
         trial = trials[0] if trials else None
         self._remember(record, trial)
         comparison = asdict(trial.comparison) if trial and trial.comparison else None
@@ -114,7 +116,10 @@ class Upgrade:
         ):
             return stored
         self._progress.step("baseline", "Taking a baseline")
-        baseline = measurer.baseline(self._settings)
+        with self._parts.gateways.hold(self._current.group, "an upgrade's baseline") as hold:
+            self._findings += hold.drain(self._progress.check)
+            baseline = measurer.baseline(self._settings)
+            self._findings += hold.losses()
         if not baseline.flaws:
             store.set_baseline(self._current.profile, baseline)
         elif self._settings.when_unsure != "keep":

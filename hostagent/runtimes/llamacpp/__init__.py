@@ -63,6 +63,9 @@ class LlamaCpp(Runtime):
     def flags_query(self, entrypoint: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
         return entrypoint, ["--help"]
 
+    def served_names(self, args: Sequence[str], env: Mapping[str, str]) -> tuple[str, ...]:
+        return tuple(name.strip() for names in super().served_names(args, env) for name in names.split(","))
+
     def asked_backend(self, args: Sequence[str], env: Mapping[str, str]) -> str | None:
         return {"on": "flash_attn", "off": "standard"}.get(Flags(args).value("--flash-attn", "-fa") or "")
 

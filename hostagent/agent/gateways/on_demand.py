@@ -1,0 +1,164 @@
+"""Starts a profile for a waiting request, and stops one that nobody uses."""
+
+import contextlib
+import threading
+import time
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+import structlog
+
+from hostagent.agent.operations import Operations, Result
+from hostagent.agent.progress import Progress, as_failure
+from hostagent.agent.resolve import Resolver, require_intact
+from hostagent.findings import Finding, Refused
+from hostagent.quadlet import unit_name
+from hostagent.records import Switch
+from hostagent.revision import Revision
+
+LOOK_INTERVAL_S = 2
+FIRST_BACKOFF_S, MAX_BACKOFF_S = 10, 600
+ACTOR = "the gateway"
+
+NOT_YET: Result = {"findings": []}
+
+
+@dataclass(frozen=True)
+class StartRequest:
+    __pydantic_config__ = {"extra": "forbid", "strict": True}  # noqa: RUF012
+
+    profile: str
+
+
+class _Setback(NamedTuple):
+    findings: tuple[Finding, ...]
+    backoff_s: float
+    until: float
+    circumstances: object
+
+
+class OnDemand:
+    def __init__(self, operations: Operations) -> None:
+        self._operations, self._parts = operations, operations.parts
+        self._setbacks: dict[str, _Setback] = {}
+        self._last_use: dict[str, tuple[object, float]] = {}
+
+    def start(self, name: str) -> Result:
+        """Errors among the findings are for the callers. With none, the gateway looks, and may ask again."""
+        group = self._group_that_allows(name)
+        setback = self._setbacks.get(name)
+        if setback and setback.circumstances != self._circumstances(name):
+            setback = None
+        if not setback or setback.until < time.monotonic():
+            with contextlib.ExitStack() as held:
+                try:
+                    held.enter_context(
+                        self._operations.lock.held(f"a start of {name} for a request", Progress(), wait=False)
+                    )
+                except Refused:
+                    return NOT_YET
+                if not self._is_its_turn(name, group):
+                    return NOT_YET
+                record = Switch("wake", group, name, ACTOR, time.time())
+                record = self._operations.transact(record, Progress(), lambda: self._revision(name))
+            if record.outcome in ("done", "unchanged"):
+                self._setbacks.pop(name, None)
+                return NOT_YET
+            backoff_s = min(setback.backoff_s * 2, MAX_BACKOFF_S) if setback else FIRST_BACKOFF_S
+            setback = _Setback(
+                record.findings, backoff_s, time.monotonic() + backoff_s, self._circumstances(name)
+            )
+            self._setbacks[name] = setback
+        return {"findings": list(map(asdict, setback.findings)), "retry_s": setback.until - time.monotonic()}
+
+    def watch_for_idleness(self) -> None:
+        def run() -> None:
+            while True:
+                time.sleep(LOOK_INTERVAL_S)
+                try:
+                    self.stop_idle(time.monotonic())
+                except Exception as error:
+                    structlog.get_logger().error("idle stop failed", cause=str(as_failure(error)))
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def stop_idle(self, now: float) -> None:
+        host = self._parts.host()
+        for name in host.group_names:
+            group = host.group(name)
+            if not group.idle_s or group.start != "on-demand":
+                continue
+            use = self._use(name)
+            if use is None or self._last_use.get(name, (None,))[0] != use:
+                self._last_use[name] = use, now
+            elif now - self._last_use[name][1] >= group.idle_s:
+                with contextlib.suppress(Refused):
+                    self._stop_if_still(name, use)
+
+    def _stop_if_still(self, group: str, use: object) -> None:
+        with (
+            self._operations.lock.held(f"an idle stop of {group}", Progress(), wait=False),
+            self._parts.gateways.hold(group, "an idle stop") as hold,
+        ):
+            # Under the hold no request can begin, so none is ever cut.
+            hold.take()
+            if self._use(group) == use:
+                self._operations.transact(
+                    Switch("idle", group, None, ACTOR, time.time()), Progress(), lambda: None, hold=hold
+                )
+
+    def _use(self, group: str) -> object:
+        """Changes with each request and each start. None while it is in use, or can't be stopped."""
+        revision, door = self._parts.units.running().get(group), self._parts.gateways.door(group)
+        table = door.table()
+        if not (revision and revision.front and table) or revision.profile in table.rules.barred:
+            return None
+        if (
+            door.is_busy()
+            or not self._parts.units.states()[revision.profile].is_ready
+            or self._operations.under_way
+        ):
+            return None
+        return self._parts.systemd.details(
+            unit_name(revision.profile)
+        ).invocation, door.busy_file.stat().st_mtime_ns
+
+    def _group_that_allows(self, name: str) -> str:
+        known = self._parts.store.units().get(name) or self._parts.configuration().profiles.get(name)
+        table = self._parts.gateways.door(known.group).table() if known else None
+        if not known or not table or not table.may_start(name):
+            raise Refused.of(
+                "not-on-request", "A request may not start this profile.", "Use `hostagent switch`."
+            )
+        return known.group
+
+    def _is_its_turn(self, name: str, group: str) -> bool:
+        running, host = self._parts.units.running().get(group), self._parts.host()
+        if running is None or running.profile == name:
+            return running is None or self._parts.units.states()[name].awaits_restart
+        settings = host.gateway_of(group)
+        if not settings or not settings.switching:
+            return False
+        stayed_s = time.time() - (self._parts.systemd.details(unit_name(running.profile)).active_since or 0)
+        # A clock that was set back must not hold anyone up.
+        return not 0 <= stayed_s < settings.min_stay_s
+
+    def _revision(self, name: str) -> Revision:
+        """As it was pinned: a request takes up no edit, and downloads nothing."""
+        if revision := self._parts.store.units().get(name):
+            require_intact(self._parts, revision)
+        else:
+            resolver = Resolver(self._parts, self._parts.configuration(), name)
+            if not (revision := resolver.local()).is_pinned:
+                raise Refused.of("not-pulled", f"{name} hasn't been pulled.", f"hostagent pull {name}")
+            revision = resolver.fetch(revision, Progress())
+        if not revision.front:
+            raise Refused.of(
+                "not-pulled", f"{name} was pulled before its gateway was set up.", f"hostagent pull {name}"
+            )
+        return revision
+
+    def _circumstances(self, name: str) -> object:
+        """A backoff ends when the operator has done something about it."""
+        store = self._parts.store
+        return store.units().get(name), next((it.id for it in store.history(20) if it.actor != ACTOR), None)

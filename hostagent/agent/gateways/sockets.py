@@ -1,0 +1,98 @@
+"""A gateway's socket and service: instances of the package's templates, with drop-ins."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hostagent.config.gateway import Tls
+from hostagent.findings import Failure
+from hostagent.host.unit_files import replace_file
+from hostagent.host.unit_state import UnitState
+from hostagent.locations import Locations
+from hostagent.quadlet import MARKER
+from hostagent.revision import Address, socket_address
+
+if TYPE_CHECKING:
+    from hostagent.host.systemd import Systemd
+
+PREFIX = "hostagent-gateway@"
+
+
+class GatewayUnits:
+    def __init__(self, locations: Locations, systemd: Systemd, group: str) -> None:
+        self._systemd, self._folder = systemd, locations.own_units
+        self.socket, self.service = f"{PREFIX}{group}.socket", f"{PREFIX}{group}.service"
+
+    @staticmethod
+    def groups(locations: Locations) -> set[str]:
+        """Those that have a drop-in."""
+        drop_ins = locations.own_units.glob(f"{PREFIX}?*.socket.d/hostagent.conf")
+        return {file.parent.name.removeprefix(PREFIX).removesuffix(".socket.d") for file in drop_ins}
+
+    @property
+    def is_installed(self) -> bool:
+        return self._systemd.details(self.service).load_state != "not-found"
+
+    @property
+    def port(self) -> int | None:
+        """Where it listens now."""
+        if not (text := self._read(self.socket)) or not self._is_up(self.socket):
+            return None
+        return int(text.rpartition(":")[2])
+
+    def open(self, front: Address) -> None:
+        text = f"{MARKER}\n[Socket]\nListenStream={socket_address(*front)}\n"
+        if self._read(self.socket) != text:
+            self._stop()
+            self._write(self.socket, text)
+        if not self._is_up(self.socket) and self._systemd.start(self.socket).result() != "done":
+            message = f"The gateway can't listen on {socket_address(*front)}."
+            raise Failure.of("gateway-failed", message, f"See: journalctl -u {self.socket}")
+
+    def close(self) -> None:
+        if self._read(self.socket):
+            self._stop()
+
+    def secure(self, tls: Tls | None) -> None:
+        lines = (
+            [f"LoadCredential=tls-certificate:{tls.certificate}", f"LoadCredential=tls-key:{tls.key}"]
+            if tls
+            else []
+        )
+        text = "\n".join([MARKER, "[Service]", *lines, ""]) if tls else None
+        if self._read(self.service) != text:
+            self._write(self.service, text)
+            # The next connection starts it again.
+            self._systemd.stop(self.service)
+
+    def start_at_boot(self, is_wanted: bool) -> None:
+        if (self._folder / "sockets.target.wants" / self.socket).is_symlink() != is_wanted:
+            self._systemd.set_enabled(self.socket, is_wanted)
+
+    def remove(self) -> None:
+        self.close()
+        self.start_at_boot(False)
+        for unit in (self.service, self.socket):
+            self._write(unit, None)
+
+    def _stop(self) -> None:
+        for unit in (self.socket, self.service):
+            if self._is_up(unit):
+                self._systemd.stop(unit).result()
+
+    def _is_up(self, unit: str) -> bool:
+        return self._systemd.states(unit).get(unit, UnitState()).is_wanted
+
+    def _drop_in(self, unit: str) -> Path:
+        return self._folder / f"{unit}.d/hostagent.conf"
+
+    def _read(self, unit: str) -> str | None:
+        return self._drop_in(unit).read_text() if self._drop_in(unit).exists() else None
+
+    def _write(self, unit: str, text: str | None) -> None:
+        if text:
+            replace_file(self._drop_in(unit), text.encode())
+        else:
+            self._drop_in(unit).unlink(missing_ok=True)
+        self._systemd.reload()

@@ -1,0 +1,92 @@
+"""What each gateway is told."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+
+from hostagent.config.folder import Configuration
+from hostagent.config.gateway import Gateway
+from hostagent.config.names import ACTIVE
+from hostagent.findings import Failure
+from hostagent.gateway.table import Rules, Server, Table
+from hostagent.records import Key
+from hostagent.revision import Revision
+from hostagent.runtimes import RUNTIMES
+from hostagent.runtimes.base import served_name
+
+
+def rules(configuration: Configuration, group: str, earlier: Rules | None) -> Rules:
+    host, profiles = configuration.host, configuration.profiles
+    own = host.group(group) if host and group in host.group_names else None
+    if earlier and not (own and own.gateway):
+        return earlier
+    settings = (own and own.gateway) or Gateway()
+    aliases = {name: tuple(filter(None, (it.profile, it.fallback))) for name, it in settings.aliases.items()}
+    named = {profile for chain in aliases.values() for profile in chain if profile != ACTIVE}
+    return Rules(
+        **settings.model_dump(
+            include={
+                "keys",
+                "drain_s",
+                "max_wait_s",
+                "max_waiting",
+                "max_body_bytes",
+                "max_buffered_bytes",
+                "paths",
+            }
+        ),
+        is_on_demand=bool(own and own.start == "on-demand"),
+        may_switch=settings.switching,
+        # A broken file can't say that it allows a request to start it, unless it did before.
+        barred=(
+            *(name for name, it in profiles.items() if not it.on_request),
+            *sorted(name for name in configuration.broken if not earlier or name in earlier.barred),
+        ),
+        aliases=aliases,
+        other_groups={
+            name: profiles[name].group
+            for name in sorted(named & profiles.keys())
+            if profiles[name].group != group
+        },
+    )
+
+
+def servers(
+    configuration: Configuration,
+    group: str,
+    revisions: Iterable[Revision],
+    api_key: Callable[[Revision], str | None],
+) -> tuple[Server, ...]:
+    found = []
+    for revision in revisions:
+        profile, key = configuration.profiles.get(revision.profile), None
+        with contextlib.suppress(Failure):
+            key = api_key(revision)
+        names = RUNTIMES[revision.runtime].served_names(revision.args, dict(revision.env))
+        found.append(
+            Server(
+                revision.profile, revision.id, names, revision.port, profile.context if profile else None, key
+            )
+        )
+    pulled = {server.profile for server in found}
+    found += (
+        Server(name, None, (served_name(profile),) if profile.model else (), 0, profile.context)
+        for name, profile in configuration.profiles.items()
+        if profile.group == group and name not in pulled
+    )
+    return tuple(found)
+
+
+def table(
+    group: str,
+    is_exposed: bool,
+    own_rules: Rules,
+    own_servers: tuple[Server, ...],
+    usual: str | None,
+    keys: list[Key],
+) -> Table:
+    # Revoked keys count here, so that revoking the last one doesn't open the door to all.
+    keys = [key for key in keys if key.group in (None, group)]
+    needs_key = own_rules.keys == "required" or (own_rules.keys == "auto" and bool(keys or is_exposed))
+    return Table(
+        own_rules, own_servers, usual, needs_key, frozenset(key.sha256 for key in keys if not key.revoked_at)
+    )

@@ -1,0 +1,64 @@
+"""Commands for the keys that a gateway asks for."""
+
+from urllib.parse import quote
+
+import click
+
+from hostagent.cli import text
+from hostagent.cli.client import Json
+from hostagent.cli.session import Session, command
+
+
+@click.group()
+def key() -> None:
+    """Create, list and revoke clients' keys for the gateway."""
+
+
+@command()
+@click.argument("name")
+@click.option("--group", metavar="GROUP", help="The only group that it opens.  [default: every group]")
+def create(session: Session, name: str, group: str | None) -> None:
+    """Print a new key, once. From the first key on, the gateway asks everyone for one."""
+
+    def show(result: Json) -> None:
+        click.echo(result["key"])
+        text.show_findings(result["findings"], to_errors=True)
+        text.say("Keep it now: only its hash is stored.")
+
+    session.finish(session.client.post("/v1/keys", {"name": name, "group": group}), show)
+
+
+@command("list")
+def list_(session: Session) -> None:
+    """Show the keys' names."""
+
+    def show(result: Json) -> None:
+        text.show_table(
+            ("NAME", "GROUP", "CREATED", "BY", "REVOKED"),
+            (
+                (
+                    it["name"],
+                    it["group"] or "all",
+                    text.clock(it["created_at"]),
+                    it["actor"].partition(" (")[0],
+                    it["revoked_at"] and text.clock(it["revoked_at"]),
+                )
+                for it in result["keys"]
+            ),
+        )
+
+    session.finish(session.client.get("/v1/keys"), show)
+
+
+@command()
+@click.argument("name")
+def revoke(session: Session, name: str) -> None:
+    """Refuse a key from its next request on."""
+    result = session.client.post(f"/v1/keys/{quote(name, safe='', errors='replace') or '%20'}/revoke")
+    session.finish(result, lambda it: text.say(f"Revoked {it['name']}."))
+
+
+for each in (create, list_, revoke):
+    key.add_command(each)
+
+COMMANDS = (key,)

@@ -1,0 +1,60 @@
+"""The settings of a group's gateway."""
+
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from hostagent.config import values
+from hostagent.config.settings import Settings
+from hostagent.sizes import MIB
+
+SERVER_PORT_OFFSET = 10_000
+
+_Path = Annotated[
+    str, values.scalar(values.matching(r"/[\w./@+-]{1,1000}", "a plain, absolute path", "Begin it with /."))
+]
+_ModelName = Annotated[
+    str, values.scalar(values.matching(r"[!-~]{1,200}", "a model's name", "Use no spaces."))
+]
+
+
+class Alias(Settings):
+    profile: values.Name
+    fallback: values.Name | None = None
+
+
+class Tls(Settings):
+    certificate: _Path
+    key: _Path
+
+
+def _alias(value: object) -> object:
+    return {"profile": value} if isinstance(value, str) else value
+
+
+def _switched(value: object) -> object:
+    return ({} if values.parse_switch(value) else None) if isinstance(value, str) else value
+
+
+class Gateway(Settings):
+    server_port: values.Port | None = None
+    aliases: dict[_ModelName, Annotated[Alias, BeforeValidator(_alias)]] = Field(default_factory=dict)
+    switching: values.Switch = False
+    min_stay_s: values.Seconds = Field(default=120, alias="min_stay")
+    drain_s: values.Seconds = Field(default=120, alias="drain")
+    max_wait_s: values.Seconds = Field(default=600, alias="max_wait")
+    max_waiting: Annotated[int, values.scalar(values.whole_number(1, 8192))] = 1024
+    max_body_bytes: values.Size = Field(default=32 * MIB, alias="max_body")
+    max_buffered_bytes: values.Size = Field(default=256 * MIB, alias="max_buffered")
+    keys: Annotated[str, values.scalar(values.choice("auto", "required", "off"))] = "auto"
+    tls: Tls | None = None
+    paths: tuple[_Path, ...] = ()
+
+    def port_behind(self, port: int) -> int:
+        return self.server_port or port + (
+            SERVER_PORT_OFFSET if port + SERVER_PORT_OFFSET < 2**16 else -SERVER_PORT_OFFSET
+        )
+
+
+OptionalGateway = Annotated[Gateway | None, BeforeValidator(_switched)]
+"""Also written as `true` or `false`."""

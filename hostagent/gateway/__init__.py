@@ -1,0 +1,1 @@
+"""The optional front door of a group: a process of its own, with no privilege."""

@@ -1,0 +1,105 @@
+"""Sends a request to its server, once, and passes the answer back as it comes."""
+
+import asyncio
+
+import aiohttp
+from aiohttp import web
+from multidict import CIMultiDict
+from yarl import URL
+
+from hostagent.gateway.refusal import Refusal
+from hostagent.gateway.table import Server
+
+CONNECT_S = 10
+# A client that reads nothing would keep its model busy, and a switch waiting.
+STALL_S = 60
+
+_HOP_BY_HOP = {
+    "connection",
+    "keep-alive",
+    "proxy-authorization",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+}
+_KEY_HEADERS = {"authorization", "x-api-key"}
+
+
+class NeverSent(Exception):
+    """Nothing reached the server, so the request may wait for it again."""
+
+
+class Forwarder:
+    def __init__(self) -> None:
+        self._session = aiohttp.ClientSession(
+            # A reused connection may have been closed, and then nobody can tell whether a request arrived.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_S),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+            auto_decompress=False,
+            read_bufsize=2**14,
+            middlewares=(_once,),
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def send(
+        self, request: web.BaseRequest, content: bytes | bytearray, server: Server, swaps_key: bool
+    ) -> aiohttp.ClientResponse:
+        dropped = _HOP_BY_HOP | {"content-length", "expect"} | (_KEY_HEADERS if swaps_key else set())
+        headers = CIMultiDict(it for it in request.headers.items() if it[0].lower() not in dropped)
+        if swaps_key and server.api_key:
+            headers["Authorization"] = f"Bearer {server.api_key}"
+        url = URL(f"http://127.0.0.1:{server.port}{request.rel_url.raw_path_qs}", encoded=True)
+        try:
+            return await self._session.request(
+                request.method, url, headers=headers, data=content or None, allow_redirects=False
+            )
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            raise NeverSent from error
+        except (aiohttp.ClientError, ValueError):
+            raise _broke_off(server.profile) from None
+
+
+async def relay(
+    request: web.BaseRequest, answer: aiohttp.ClientResponse, response: web.StreamResponse
+) -> bool:
+    """Whether all of it was passed on. Leaving closes the server's connection, which cancels its work."""
+    response.headers.extend(it for it in answer.headers.items() if it[0].lower() not in _HOP_BY_HOP)
+    transport = request.transport
+    try:
+        await response.prepare(request)
+        while chunk := await answer.content.readany():
+            # A timer for each token would cost more than passing it on.
+            if transport and transport.get_write_buffer_size():
+                await asyncio.wait_for(response.write(chunk), STALL_S)
+            else:
+                await response.write(chunk)
+        await asyncio.wait_for(response.write_eof(), STALL_S)
+    except (aiohttp.ClientError, OSError):
+        # Without the closing chunk, no client can take half an answer for a whole one.
+        if transport:
+            transport.abort()
+        return False
+    finally:
+        answer.close()
+    return True
+
+
+async def _once(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+    """aiohttp would send a GET, PUT or DELETE again after these errors."""
+    try:
+        return await send(request)
+    except aiohttp.ClientConnectorError:
+        raise
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        raise aiohttp.ClientError from error
+
+
+def _broke_off(profile: str) -> Refusal:
+    return Refusal(
+        502, "server_broke_off", f"{profile} broke off. The request may have reached it, and wasn't repeated."
+    )

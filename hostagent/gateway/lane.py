@@ -1,0 +1,167 @@
+"""One group's queue: lets a request through to its server, or keeps it waiting, oldest first."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from hostagent.gateway import names
+from hostagent.gateway.door import Door, try_lock
+from hostagent.gateway.names import Wish
+from hostagent.gateway.refusal import Refusal
+from hostagent.gateway.table import Server, Table
+
+POLL_S = 0.02
+ASK_AGAIN_S = 0.5
+# Long enough for systemd to restart a server that crashed, or the daemon.
+GRACE_S = 15
+
+Start = Callable[[str], Awaitable[None]]
+"""Asks the daemon for a profile, which may say not yet. It raises the refusal for the callers."""
+
+
+@dataclass(eq=False)
+class _Waiter:
+    wish: Wish
+    admitted: asyncio.Future[Server]
+    hopeful_at: float = field(default_factory=time.monotonic)
+    """When something was last on its way."""
+
+
+class Lane:
+    def __init__(self, door: Door, start: Start) -> None:
+        self._door, self._start = door, start
+        self._busy = os.open(door.busy_file, os.O_RDWR)
+        self._known: tuple[object, Table] | None = None
+        self._waiters: dict[_Waiter, None] = {}
+        self._attending: asyncio.Task[None] | None = None
+        self._asking: asyncio.Task[None] | None = None
+        self.running = 0
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiters)
+
+    @property
+    def table(self) -> Table:
+        """As it is on disk now, so that a revoked key stops at once."""
+        status = self._door.table_file.stat()
+        stamp = (status.st_ino, status.st_ctime_ns, status.st_size)
+        if not self._known or self._known[0] != stamp:
+            if (table := self._door.table()) is None:
+                raise Refusal(503, "not_ready", "The gateway can't read its table. Restart hostagent.")
+            self._known = stamp, table
+        return self._known[1]
+
+    def serving(self) -> Server | None:
+        answering = {revision for _, revisions in self._door.started() for revision in revisions}
+        return next((it for it in self.table.servers if it.revision in answering), None)
+
+    def hold_reason(self) -> str | None:
+        return self._door.hold_reason()
+
+    async def enter(self, wish: Wish, deadline: float) -> Server:
+        """The caller must `leave`."""
+        if server := self._try_entering(wish):
+            return server
+        table, serving = self.table, self.serving()
+        # Whoever asks for the model that the operator is replacing gets the one that replaces it.
+        if not table.rules.may_switch and (serving.profile if serving else table.usual) in wish:
+            wish = ()
+        if len(self._waiters) >= table.rules.max_waiting:
+            raise Refusal(503, "queue_full", f"{len(self._waiters)} requests are waiting already.")
+
+        waiter = _Waiter(wish, asyncio.get_running_loop().create_future())
+        self._waiters[waiter] = None
+        if not self._attending or self._attending.done():
+            self._attending = asyncio.create_task(self._attend())
+        try:
+            await asyncio.wait([waiter.admitted], timeout=deadline - time.monotonic())
+        except asyncio.CancelledError:
+            if waiter.admitted.done() and not waiter.admitted.exception():
+                self.leave()
+            raise
+        finally:
+            self._waiters.pop(waiter, None)
+        if not waiter.admitted.done():
+            cause = self.hold_reason() or "the model to start"
+            raise Refusal(
+                503, "wait_timeout", f"Gave up after {table.rules.max_wait_s} s of waiting for {cause}.", 30
+            )
+        return waiter.admitted.result()
+
+    def leave(self, was_used: bool = True) -> None:
+        self.running -= 1
+        if was_used:
+            # The daemon tells idleness by this.
+            with contextlib.suppress(OSError):
+                os.utime(self._busy)
+        if not self.running:
+            fcntl.flock(self._busy, fcntl.LOCK_UN)
+
+    def _try_entering(self, wish: Wish) -> Server | None:
+        if not self.running and not try_lock(self._busy, fcntl.LOCK_SH):
+            return None
+        self.running += 1
+        server = None
+        try:
+            if not self.hold_reason() and (found := self.serving()) and (not wish or found.profile in wish):
+                server = found
+        finally:
+            if not server:
+                self.leave(was_used=False)
+        return server
+
+    async def _attend(self) -> None:
+        while self._waiters:
+            with contextlib.suppress(Refusal, OSError):
+                self._look()
+            await asyncio.sleep(POLL_S)
+
+    def _look(self) -> None:
+        now, is_held = time.monotonic(), self.hold_reason()
+        table, serving, started = self.table, self.serving(), dict(self._door.started())
+        is_starting = not serving and any(it.profile in started for it in table.servers)
+        next_profile = None
+        for waiter in list(self._waiters):
+            wanted = waiter.wish or ((table.usual,) if table.usual else ())
+            if is_held or is_starting:
+                waiter.hopeful_at = now
+            elif serving and (not waiter.wish or serving.profile in waiter.wish):
+                if server := self._try_entering(waiter.wish):
+                    self._settle(waiter, server)
+            elif (table.rules.may_switch or not serving) and (
+                allowed := list(filter(table.may_start, wanted))
+            ):
+                next_profile = next_profile or allowed[0]
+            elif waiter.wish and (serving or table.usual not in waiter.wish):
+                message = f"{waiter.wish[0]} isn't running, and a request may not start it."
+                self._settle(waiter, names.unknown(table, message, serving))
+            elif not table.usual or now - waiter.hopeful_at > GRACE_S:
+                self._settle(
+                    waiter, Refusal(503, "not_running", "No model is running. See `hostagent status`.", 30)
+                )
+        if next_profile and (not self._asking or self._asking.done()):
+            self._asking = asyncio.create_task(self._ask_for(next_profile))
+
+    async def _ask_for(self, profile: str) -> None:
+        try:
+            await self._start(profile)
+        except Refusal as refusal:
+            serving = self.serving()
+            for waiter in list(self._waiters):
+                is_served = serving and (not waiter.wish or serving.profile in waiter.wish)
+                if not is_served and profile in (waiter.wish or (self.table.usual,)):
+                    self._settle(waiter, refusal)
+        else:
+            await asyncio.sleep(ASK_AGAIN_S)
+
+    def _settle(self, waiter: _Waiter, outcome: Server | Refusal) -> None:
+        del self._waiters[waiter]
+        if isinstance(outcome, Refusal):
+            waiter.admitted.set_exception(outcome)
+        else:
+            waiter.admitted.set_result(outcome)

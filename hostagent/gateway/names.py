@@ -1,0 +1,56 @@
+"""What a model's name means: a profile, a served name or an alias."""
+
+from hostagent.config.names import ACTIVE, ANY_OTHER_NAME
+from hostagent.gateway.refusal import Refusal
+from hostagent.gateway.table import Server, Table
+
+Wish = tuple[str, ...]
+"""The profiles that would do. Empty for whichever is active."""
+
+
+def wishes(table: Table, name: str | None, serving: Server | None) -> list[Wish]:
+    """The first choice, and then any fallback."""
+    if name is None:
+        return [()]
+    if name not in table.rules.aliases:
+        if named := [it.profile for it in table.servers if it.profile == name]:
+            # Another profile may serve under this one's name.
+            return [tuple(dict.fromkeys([*named, *_serving_as(table, name)]))]
+        if alike := _serving_as(table, name):
+            return [tuple(sorted(alike, key=lambda it: it != table.usual))]
+        judges_itself = any(
+            not it.served_names for it in table.servers if it.profile == _active(table, serving)
+        )
+        if ANY_OTHER_NAME not in table.rules.aliases and not (name == ACTIVE or judges_itself):
+            raise unknown(table, f"There is no model {name!r}.", serving)
+    chain = table.rules.aliases.get(name) or (name != ACTIVE and table.rules.aliases.get(ANY_OTHER_NAME))
+    return [() if profile == ACTIVE else (profile,) for profile in chain or (ACTIVE,)]
+
+
+def offered(table: Table, serving: Server | None) -> dict[str, Server]:
+    """What can be asked for, beginning with the active model's own name."""
+    active = _active(table, serving)
+    servers = {it.profile: it for it in table.servers if it.profile == active or table.may_start(it.profile)}
+    servers |= {serving.profile: serving} if serving else {}
+    names: dict[str, Server] = {}
+    for server in sorted(servers.values(), key=lambda it: it.profile != active):
+        names |= {name: server for name in (*server.served_names, server.profile) if name not in names}
+    for alias, chain in {ACTIVE: (ACTIVE,), **table.rules.aliases}.items():
+        meant = [servers.get((active or "") if profile == ACTIVE else profile) for profile in chain]
+        meant += [Server(it, None, (), 0) for it in chain if it in table.rules.other_groups]
+        if alias != ANY_OTHER_NAME and (first := next(filter(None, meant), None)):
+            names[alias] = first
+    return names
+
+
+def unknown(table: Table, message: str, serving: Server | None) -> Refusal:
+    names = ", ".join(list(offered(table, serving))[:30]) or "nothing yet"
+    return Refusal(404, "model_not_found", f"{message} You can ask for: {names}.")
+
+
+def _serving_as(table: Table, name: str) -> list[str]:
+    return list(dict.fromkeys(it.profile for it in table.servers if name in it.served_names))
+
+
+def _active(table: Table, serving: Server | None) -> str | None:
+    return serving.profile if serving else table.usual

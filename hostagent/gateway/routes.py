@@ -1,0 +1,44 @@
+"""Which requests may pass. Anything else could be one of a server's administrative routes."""
+
+import re
+from collections.abc import Sequence
+from enum import Enum, auto
+
+
+class Route(Enum):
+    WORK = auto()
+    EXTRA = auto()
+    """Work on one of the group's own `paths`, whose body may be anything."""
+    LOOK = auto()
+    """It neither wakes a model nor keeps it awake."""
+    HEALTH = auto()
+    MODELS = auto()
+
+
+_WORK = (
+    r"(/v1)?/(chat/completions|completions?|embeddings?|responses|rerank(ing)?|score|infill)"
+    r"|/v1/(messages(/count_tokens)?|audio/(transcriptions|translations|speech))"
+    r"|/v2/(rerank|embed)|/(invocations|pooling|classify|tokenize|detokenize|apply-template)"
+)
+_ROUTES = (
+    (re.compile(f"POST ({_WORK})"), Route.WORK),
+    (re.compile(f"OPTIONS ({_WORK}|/v1/models)"), Route.LOOK),
+    (
+        re.compile(
+            r"GET /(metrics|version|props)|(GET|DELETE) /v1/responses/[\w-]+|POST /v1/responses/[\w-]+/cancel"
+        ),
+        Route.LOOK,
+    ),
+    (re.compile(r"(GET|HEAD) (/v1)?/(health|ping)"), Route.HEALTH),
+    (re.compile(r"GET (/v1)?/models(/.+)?"), Route.MODELS),
+)
+
+
+def route_of(method: str, raw_path: str, extra_paths: Sequence[str]) -> Route | None:
+    """The path is judged as it was sent, and sent on as it was judged."""
+    for pattern, route in _ROUTES:
+        if pattern.fullmatch(f"{method} {raw_path}"):
+            return route
+    is_plain = not re.search(r"%|\\|//|/\.", raw_path)
+    is_extra = any(raw_path == it or raw_path.startswith(it.rstrip("/") + "/") for it in extra_paths)
+    return Route.EXTRA if is_plain and is_extra else None

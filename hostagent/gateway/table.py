@@ -1,0 +1,75 @@
+"""What the daemon tells a group's gateway, and what the gateway tells back. A new field needs a default."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Server:
+    profile: str
+    revision: str | None
+    """None until it has been pulled."""
+    served_names: tuple[str, ...]
+    """None are known for a plain container, which then judges names itself."""
+    port: int
+    context: int | None = None
+    api_key: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """From the configuration. They stay as they were while it is broken."""
+
+    keys: str
+    drain_s: int
+    max_wait_s: int
+    max_waiting: int
+    max_body_bytes: int
+    max_buffered_bytes: int
+    is_on_demand: bool = False
+    may_switch: bool = False
+    barred: tuple[str, ...] = ()
+    """Profiles that no request may start."""
+    aliases: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """Each with its profile, and then any fallback."""
+    other_groups: dict[str, str] = field(default_factory=dict)
+    """Of the fallbacks that aren't this group's."""
+    paths: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Table:
+    rules: Rules
+    servers: tuple[Server, ...]
+    usual: str | None
+    """The profile that `active` means while none runs."""
+    needs_key: bool
+    key_hashes: frozenset[str]
+    format: int = 1
+
+    def may_start(self, profile: str) -> bool:
+        is_allowed = self.rules.may_switch or (self.rules.is_on_demand and profile == self.usual)
+        return (
+            is_allowed
+            and profile not in self.rules.barred
+            and any(it.profile == profile for it in self.servers)
+        )
+
+
+@dataclass
+class Traffic:
+    """Since the gateway's process began."""
+
+    installed_ns: int = 0
+    """When its code was installed."""
+    requests: dict[str, dict[str, int]] = field(default_factory=dict)
+    """By profile, and then by status."""
+    running: int = 0
+    waiting: int = 0
+    turned_away: int = 0
+    waited_s: float = 0
+
+
+def key_hash(key: str) -> str:
+    """Keys are 256 random bits, so a slow hash would add nothing."""
+    return hashlib.sha256(key.encode(errors="replace")).hexdigest()

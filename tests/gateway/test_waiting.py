@@ -1,0 +1,170 @@
+"""Switches and models on demand, as clients see them."""
+
+import json
+import time
+
+import pytest
+
+from hostagent.agent.operations import SwitchRequest
+from hostagent.agent.progress import Progress
+from hostagent.findings import Refused
+from hostagent.records import Switch
+from tests import samples
+from tests.gateway_process import gateway_process
+from tests.machine.vm import free_port
+
+ON_DEMAND = {"start": "on-demand", "idle": "10m", "default": "a"}
+
+
+def kinds(host):
+    return [(it.kind, it.profile, it.outcome) for it in reversed(host.parts.store.history(99))]
+
+
+@pytest.mark.parametrize(
+    ("args", "outcome", "answering"), [([], "done", "b"), (["--die"], "rolled-back", "a")]
+)
+def test_running_requests_finish_and_new_ones_wait_for_whatever_serves_next(
+    fronted, args, outcome, answering
+):
+    fronted.host.write(b={"args": args})
+    stream = fronted.open().stream()
+    switch = fronted.pool.submit(fronted.host.ask, "switch", "b")
+    fronted.until_held()
+    waiting = [fronted.pool.submit(fronted.ask, name) for name in ("active", "org/a")]
+    fronted.until_waiting(2)
+    assert list(fronted.host.serving()) == ["a"] and len(fronted.server.seen) == 1
+    assert json.load(fronted.request("/health", method="GET")) == {"status": "switching"}
+
+    fronted.server.finish.set()
+    assert stream.read() == b""
+    assert switch.result()["outcome"] == outcome
+    assert [it.result() for it in waiting] == [answering] * 2
+
+
+def test_a_request_that_outlasts_the_deadline_is_reported(fronted):
+    fronted.open(drain="1s").stream()
+    assert samples.codes(fronted.host.ask("switch", "b")) == ["requests-cut"]
+
+
+def test_a_trial_gets_no_traffic_and_waiting_is_bounded_in_number_bytes_and_time(fronted):
+    fronted.open(max_waiting=2, max_buffered="1 KiB", max_wait="1s")
+    host, answers = fronted.host, []
+
+    def trial(_revision):
+        waiting = [fronted.pool.submit(fronted.ask) for _ in range(2)]
+        fronted.until_waiting(2)
+        answers.extend([fronted.ask(), fronted.request(body=b" " * 2000).headers["Retry-After"]])
+        answers.extend(it.result() for it in waiting)
+        fronted.until_waiting(0)
+        return []
+
+    record = Switch("upgrade", "main", "b", "tester", time.time())
+    record = host.operations.transact(record, Progress(), lambda: host.parts.store.units()["b"], trial)
+    assert answers == [(503, "queue_full"), "5", (503, "wait_timeout"), (503, "wait_timeout")]
+    assert fronted.server.seen == []
+    assert "answered 4 waiting request(s) with 503 during an upgrade's trial" in record.findings[-1].message
+
+
+def test_a_burst_causes_one_start_and_only_work_wakes_it_or_keeps_it_awake(fronted):
+    def look():
+        return [fronted.request(path, method="GET").status for path in ("/health", "/metrics", "/v1/models")]
+
+    host = fronted.open(serving=None, host=ON_DEMAND).host
+    assert look() == [200, 503, 200] and kinds(host) == []
+    assert list(fronted.pool.map(fronted.ask, ["org/a", "active"] * 10)) == ["a"] * 20
+    assert kinds(host) == [("wake", "a", "done")]
+    assert fronted.ask("b") == (404, "model_not_found")
+
+    stream = fronted.stream()
+    for now in (0, 10_000):
+        fronted.on_demand.stop_idle(now)
+    assert list(host.serving()) == ["a"]
+    fronted.server.finish.set()
+    stream.read()
+    fronted.until(lambda: not host.parts.gateways.door("main").is_busy())
+    for now in (20_000, 20_599, 20_600):
+        assert list(host.serving()) == ["a"] and look() == [200] * 3
+        fronted.on_demand.stop_idle(now)
+    assert host.serving() == {} and host.parts.store.committed()["main"].profile == "a"
+
+    host.write(a={"args": ["--die"]})
+    assert fronted.ask() == "a", "a request takes up no edit"
+
+
+def test_a_start_that_fails_backs_off_and_says_why_and_an_alias_falls_back(fronted):
+    fronted.host.write(b={"args": ["--die"]})
+    fronted.open(switching=True, aliases={"best": {"profile": "b", "fallback": "active"}})
+    for _ in range(3):
+        response = fronted.request(body=b'{"model": "b"}')
+        assert response.status == 503 and 5 < int(response.headers["Retry-After"]) <= 10
+        assert "invalid argument: --die" in json.load(response)["error"]["message"]
+    assert fronted.ask("best") == "a"
+    assert kinds(fronted.host)[1:] == [("wake", "b", "rolled-back")]
+
+    fronted.host.write(b={})
+    fronted.host.ask("pull", "b")
+    assert fronted.ask("best") == "b"
+
+
+def test_a_fallback_may_be_in_another_group(fronted):
+    side = {
+        "port": free_port(),
+        "start": "on-demand",
+        "gateway": {"aliases": {"digest": {"profile": "c", "fallback": "a"}}},
+    }
+    fronted.host.write(c={"group": "side", "args": ["--die"]})
+    fronted.open(host={"groups": {"side": {**side, "default": "c"}}})
+    with gateway_process("side", side["port"]):
+        fronted.host.port = side["port"]
+        assert fronted.ask("digest") == "a"
+    assert json.loads(fronted.server.seen[-1][2]) == {"model": "org/a"}
+
+
+def test_two_clients_cannot_thrash_and_neither_starves(fronted):
+    host = fronted.open(switching=True, min_stay="1h").host
+    host.systemd.started_at = time.time()
+    other = fronted.pool.submit(fronted.ask, "b")
+    fronted.until_waiting(1)
+    assert [fronted.ask("a") for _ in range(20)] == ["a"] * 20 and len(kinds(host)) == 1
+
+    stream = fronted.stream()
+    host.systemd.started_at -= 3600
+    fronted.until_held()
+    again = fronted.pool.submit(fronted.ask, "a")
+    fronted.until_waiting(2)
+    fronted.server.finish.set()
+    stream.read()
+    assert (other.result(), again.result()) == ("b", "a")
+    assert [profile for _, profile, _ in kinds(host)] == ["a", "b", "a"]
+
+
+def test_the_gateway_s_socket_starts_only_what_allows_it(fronted):
+    fronted.host.write(b={"on_request": False})
+    fronted.open(switching=True)
+    assert fronted.ask("b") == (404, "model_not_found")
+    for name in ("b", "absent"):
+        with pytest.raises(Refused):
+            fronted.on_demand.start(name)
+
+
+def test_with_the_daemon_down_it_follows_plain_systemctl(fronted):
+    host = fronted.open().host
+    fronted.wake_api.shutdown()
+    host.systemd.start("model@b.service")
+    assert fronted.ask("active") == "b"
+    assert json.loads(fronted.server.seen[-1][2]) == {"model": "org/b"}
+
+
+def test_a_gateway_comes_with_a_switch_and_goes_with_its_rollback(fronted):
+    host, socket = fronted.host, {"hostagent-gateway@main.socket"}
+    host.ask("switch", "a")
+    host.write(dies={"args": ["--die"]})
+    fronted.configure()
+    assert host.systemd.sockets == set()
+    assert host.operations.switch(SwitchRequest("dies"), "", Progress())["outcome"] == "rolled-back"
+    assert host.systemd.sockets == set()
+
+    assert host.ask("switch", "a")["url"] == f"http://127.0.0.1:{host.port}"
+    assert host.systemd.sockets == socket == {it.name for it in host.systemd.wants.iterdir()}
+    assert samples.codes(host.ask("rollback")) == ["gateway-off"]
+    assert host.systemd.sockets == set() == set(host.systemd.wants.iterdir())
