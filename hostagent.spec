@@ -65,6 +65,17 @@ and switches between them through systemd. It checks that the next model fits
 before it stops the current one, puts the current one back if the next one
 fails, and keeps a runtime upgrade only if it is no worse.
 
+%package -n cockpit-hostagent
+Summary:        Cockpit page for hostagent
+License:        Apache-2.0
+BuildArch:      noarch
+Requires:       %{name} = %{version}-%{release}
+Requires:       cockpit-bridge
+
+%description -n cockpit-hostagent
+A page of the Cockpit web console that shows GPU memory, profiles, findings and
+logs, and switches models.
+
 %prep
 %autosetup -a 1
 
@@ -92,7 +103,8 @@ PYTHONPATH=build/private:build/tools %{python3} -B packaging/generate.py build/s
 install -d %{buildroot}{%{_bindir},%{_libdir},%{_sysconfdir}/hostagent,%{_sharedstatedir}/hostagent}
 cp -a build/private %{buildroot}%{private}
 cp -a build/share %{buildroot}%{_datadir}
-cp -a profiles %{buildroot}%{_datadir}/hostagent/
+install -Dpm 644 -t %{buildroot}%{_datadir}/cockpit/hostagent packaging/cockpit/*
+cp -a profiles packaging/prometheus %{buildroot}%{_datadir}/hostagent/
 %py_byte_compile %{python3} %{buildroot}%{private}
 
 sed 's|@PRIVATE@|%{private}|' packaging/launcher > %{buildroot}%{_bindir}/hostagent
@@ -150,6 +162,9 @@ fi
 %{_tmpfilesdir}/hostagent.conf
 %dir %{_sysconfdir}/hostagent
 %dir %{_sharedstatedir}/hostagent
+
+%files -n cockpit-hostagent
+%{_datadir}/cockpit/hostagent/
 
 %changelog
 * Fri Dec 25 2026 hostagent developers - 0.2.0-1

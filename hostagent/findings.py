@@ -1,9 +1,8 @@
 """The one way in which anything wrong is reported."""
 
-import difflib
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import ClassVar, Literal, Self
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, Literal, Self
 
 from hostagent.exits import Exit
 
@@ -34,6 +33,9 @@ class Failure(Exception):
     def of(cls, code: str, message: str, fix: str) -> Self:
         return cls(Finding(code, message, fix))
 
+    def report(self) -> dict[str, Any]:
+        return {"findings": [asdict(finding) for finding in self.findings], "exit_code": self.exit_code}
+
 
 class Invalid(Failure):
     """The request or the configuration is wrong."""
@@ -63,6 +65,8 @@ def has_error(findings: Iterable[Finding]) -> bool:
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The fix for a word that isn't among the choices."""
+    import difflib
+
     by_lower_case = {choice.lower(): choice for choice in sorted(choices)}
     if close := difflib.get_close_matches(word.lower(), by_lower_case, n=1):
         return f"Did you mean {by_lower_case[close[0]]}?"

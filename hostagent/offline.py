@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from hostagent import quadlet, revision
+from hostagent.exporting import endpoints as exported_endpoints
+from hostagent.exporting.kserve import Placement, export
 from hostagent.findings import Finding, Invalid
 from hostagent.host import saved_log
 from hostagent.locations import Locations
@@ -46,6 +48,16 @@ def plan(folder: Path, only: str | None, is_declared: bool) -> dict[str, Any]:
         return revision.build(name, configuration.profile(name), host, lambda: reading)
 
     return report.plan(Planner(host, reading, Shapes()), configuration, revision_of, only)
+
+
+def endpoints(folder: Path) -> dict[str, Any]:
+    return exported_endpoints.describe(load_configuration(folder))
+
+
+def kserve(folder: Path, name: str, placement: dict[str, str]) -> dict[str, Any]:
+    configuration = load_configuration(folder)
+    unpinned = revision.build(name, configuration.profile(name), configuration.valid_host(), _read_gpus)
+    return export(unpinned, configuration, _read_gpus, Placement(**placement))
 
 
 def diagnose(source: Path | BinaryIO) -> dict[str, Any]:

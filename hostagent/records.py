@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from hostagent.bench.compare import Comparison
 from hostagent.bench.quality.scoring import Quality
 from hostagent.bench.results import Result
 from hostagent.bench.review import review
 from hostagent.findings import Finding
 from hostagent.runtimes.facts import Facts
 
+Kind = Literal["switch", "rollback", "stop", "upgrade", "trial", "wake", "idle"]
 Outcome = Literal["done", "unchanged", "refused", "cancelled", "rolled-back", "failed", "measured"]
 
 
@@ -27,7 +29,7 @@ class Displaced:
 class Switch:
     """One run of the transaction."""
 
-    kind: Literal["switch", "rollback", "stop", "upgrade", "trial", "wake", "idle"]
+    kind: Kind
     group: str
     profile: str | None
     actor: str
@@ -98,6 +100,16 @@ class Baseline:
             for it in findings
             if it.severity == "error" or it.code in ("other-traffic", "run-incomplete")
         ]
+
+
+@dataclass(frozen=True)
+class Upgraded:
+    """The host's latest upgrade that got as far as comparing speeds."""
+
+    profile: str
+    ended_at: float
+    outcome: Outcome | None
+    comparison: Comparison
 
 
 @dataclass(frozen=True)

@@ -1,65 +1,46 @@
 """The daemon's memory, in SQLite: revisions, what is committed, measurements and history."""
 
-import contextlib
 import sqlite3
-import threading
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from hostagent import codec
+from hostagent.bench.results import Result
 from hostagent.config.profile import ModelReference
-from hostagent.findings import Failure, Finding
+from hostagent.database import Database
+from hostagent.findings import Finding
 from hostagent.memory.needs import Measurement
-from hostagent.records import Baseline, Episode, Fetched, Key, Rejection, Start, Switch
+from hostagent.records import Baseline, Episode, Fetched, Key, Rejection, Start, Switch, Upgraded
 from hostagent.revision import Model, Revision
 from hostagent.runtimes.base import Release
 
 KEPT_SWITCHES = 5000
 KEPT_EPISODES = 5000
-
-# Entry N takes the database from version N to N + 1. A released entry is never edited.
-MIGRATIONS = (
-    """
-    CREATE TABLE revisions (id TEXT PRIMARY KEY, body TEXT NOT NULL);
-    CREATE TABLE units (profile TEXT PRIMARY KEY, revision TEXT NOT NULL REFERENCES revisions);
-    CREATE TABLE commitments (group_name TEXT PRIMARY KEY, revision TEXT NOT NULL REFERENCES revisions);
-    CREATE TABLE switches (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        group_name TEXT NOT NULL,
-        profile TEXT,
-        outcome TEXT,
-        body TEXT NOT NULL
-    );
-    CREATE INDEX switches_by_outcome ON switches (outcome);
-    CREATE TABLE episodes (id INTEGER PRIMARY KEY AUTOINCREMENT, open_key TEXT UNIQUE, body TEXT NOT NULL);
-    CREATE TABLE notes (kind TEXT, key TEXT, body TEXT NOT NULL, PRIMARY KEY (kind, key));
-    """,
-)
+KEPT_NOTES = 2000
+TIDY_EVERY_SWITCHES = 100
 
 T = TypeVar("T")
 
 
 class Store:
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._lock = threading.RLock()
+        self._database = Database(path)
+        self._query, self._writing = self._database.query, self._database.writing
         self._revisions: dict[str, Revision] = {}
-        with self._explained():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._connection = sqlite3.connect(path, check_same_thread=False)
-            self._migrate()
 
     def close(self) -> None:
-        with self._lock:
-            self._connection.close()
+        self._database.close()
+
+    def findings(self) -> list[Finding]:
+        return list(self._database.findings())
 
     def find_revision(self, revision_id: str | None) -> Revision | None:
-        if revision_id and revision_id not in self._revisions:
+        known = self._revisions
+        if revision_id and revision_id not in known:
             for (body,) in self._query("SELECT body FROM revisions WHERE id = ?", revision_id):
-                self._revisions[revision_id] = codec.load(Revision, body)
-        return self._revisions.get(revision_id or "")
+                known[revision_id] = codec.load(Revision, body)
+        return known.get(revision_id or "")
 
     def units(self) -> dict[str, Revision]:
         """For each profile that has been pulled, the revision that its unit runs."""
@@ -70,11 +51,11 @@ class Store:
         return self._revisions_by("SELECT group_name, revision FROM commitments")
 
     def set_unit(self, revision: Revision) -> None:
-        with self._writing() as database:
+        with self._writing(is_essential=True) as database:
             _set_unit(database, revision)
 
     def forget_unit(self, profile: str) -> None:
-        with self._writing() as database:
+        with self._writing(is_essential=True) as database:
             database.execute("DELETE FROM units WHERE profile = ?", (profile,))
 
     def begin(self, switch: Switch) -> Switch:
@@ -86,6 +67,8 @@ class Store:
             switch = replace(switch, id=cursor.lastrowid or 0)
             _update(database, switch)
             database.execute("DELETE FROM switches WHERE id <= ?", (switch.id - KEPT_SWITCHES,))
+        if switch.id % TIDY_EVERY_SWITCHES == 0:
+            self._forget_unused()
         return switch
 
     def update(self, switch: Switch, target: Revision | None) -> None:
@@ -96,12 +79,29 @@ class Store:
 
     def commit(self, switch: Switch, target: Revision | None) -> None:
         """The point of no return: records the step and makes the target the group's choice, at once."""
-        with self._writing() as database:
+        with self._writing(is_essential=True) as database:
             database.execute("DELETE FROM commitments WHERE group_name = ?", (switch.group,))
             if target:
                 _set_unit(database, target)
                 database.execute("INSERT INTO commitments VALUES (?, ?)", (switch.group, target.id))
             _update(database, switch)
+
+    def _forget_unused(self) -> None:
+        """Revisions that no unit and no switch in the history names, and the oldest notes of each kind."""
+        with self._writing() as database:
+            database.execute(
+                """DELETE FROM revisions WHERE id NOT IN (
+                    SELECT revision FROM units UNION SELECT revision FROM commitments
+                    UNION SELECT coalesce(json_extract(body, '$.revision'), '') FROM switches
+                    UNION SELECT coalesce(json_extract(body, '$.previous_revision'), '') FROM switches
+                )"""
+            )
+            for kind in ("measurement", "release", "rejection", "start", "baseline", "speeds"):
+                newest = "SELECT rowid FROM notes WHERE kind = ?1 ORDER BY rowid DESC LIMIT ?2"
+                database.execute(
+                    f"DELETE FROM notes WHERE kind = ?1 AND rowid NOT IN ({newest})", (kind, KEPT_NOTES)
+                )
+        self._revisions = {}
 
     def switch(self, switch_id: int) -> Switch | None:
         return next(iter(self._switches("id = ?", switch_id)), None)
@@ -152,6 +152,21 @@ class Store:
 
     def set_baseline(self, profile: str, baseline: Baseline) -> None:
         self._set_note("baseline", profile, baseline)
+        if baseline.speeds:
+            self.set_speeds(profile, baseline.speeds)
+
+    def speeds(self, profile: str) -> Result | None:
+        """The latest, from a benchmark or a baseline."""
+        return self._note(Result, "speeds", profile)
+
+    def set_speeds(self, profile: str, result: Result) -> None:
+        self._set_note("speeds", profile, result)
+
+    def last_upgrade(self) -> Upgraded | None:
+        return self._note(Upgraded, "upgrade", "last")
+
+    def set_last_upgrade(self, upgraded: Upgraded) -> None:
+        self._set_note("upgrade", "last", upgraded)
 
     def rejection(self, profile: str, image_id: str) -> Rejection | None:
         return self._note(Rejection, "rejection", f"{profile} {image_id}")
@@ -227,7 +242,7 @@ class Store:
         ]
 
     def _set_note(self, kind: str, key: str, value: object) -> None:
-        with self._writing() as database:
+        with self._writing(is_essential=kind in ("key", "model")) as database:
             database.execute("DELETE FROM notes WHERE kind = ? AND key = ?", (kind, key))
             if value is not None:
                 database.execute("INSERT INTO notes VALUES (?, ?, ?)", (kind, key, codec.dump(value)))
@@ -237,37 +252,6 @@ class Store:
             f"SELECT body FROM switches WHERE {condition} ORDER BY id DESC LIMIT ?", *parameters, limit
         )
         return [codec.load(Switch, body) for (body,) in rows]
-
-    def _query(self, statement: str, *parameters: object) -> list[Any]:
-        with self._lock, self._explained():
-            return self._connection.execute(statement, parameters).fetchall()
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[sqlite3.Connection]:
-        with self._lock, self._explained(), self._connection:
-            yield self._connection
-
-    def _migrate(self) -> None:
-        (version,) = self._connection.execute("PRAGMA user_version").fetchone()
-        if version > len(MIGRATIONS):
-            message = f"{self._path} has format {version}, and this hostagent reads up to {len(MIGRATIONS)}."
-            raise Failure.of("state-too-new", message, "Install the newer hostagent again.")
-        self._connection.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON"
-        )
-        for number, script in enumerate(MIGRATIONS[version:], version + 1):
-            self._connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (sqlite3.Error, OSError) as error:
-            is_full = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
-            code = "disk-full" if is_full else "state-unusable"
-            raise Failure.of(
-                code, f"Can't use {self._path}: {error}.", "Check that its disk has room."
-            ) from error
 
 
 def _add_revision(database: sqlite3.Connection, revision: Revision) -> None:

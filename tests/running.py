@@ -1,10 +1,16 @@
 """Servers for the length of a test."""
 
 import contextlib
+import os
+import signal
 import subprocess
+import tempfile
 import threading
+import time
+import urllib.request
 
 from tests.machine import programs
+from tests.machine.vm import free_port
 from tests.standins import vllm
 
 
@@ -36,3 +42,39 @@ def vllm_standin(port=0, traits=dict):
             yield server
         finally:
             server.shutdown()
+
+
+@contextlib.contextmanager
+def listening(command, health_url, **options):
+    """A program, once it answers."""
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(command, stdout=log, stderr=log, process_group=0, **options) as process,
+    ):
+        try:
+            deadline = time.monotonic() + 180
+            while not _answers(health_url):
+                assert process.poll() is None and time.monotonic() < deadline, os.pread(log.fileno(), 9999, 0)
+                time.sleep(0.1)
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def litellm(configuration_file, **variables):
+    """Gives its URL. Its master key is sk-master."""
+    port, program = free_port(), programs.python_tool("litellm[proxy]==1.108.22") / "bin/litellm"
+    command = [program, "--config", configuration_file, "--host", "127.0.0.1", "--port", str(port)]
+    own = {"LITELLM_MASTER_KEY": "sk-master", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_LOG": "ERROR"}
+    with listening(
+        command, f"http://127.0.0.1:{port}/health/liveliness", env={**os.environ, **own, **variables}
+    ):
+        yield f"http://127.0.0.1:{port}"
+
+
+def _answers(url):
+    with contextlib.suppress(OSError), urllib.request.urlopen(url, timeout=5):
+        return True
+    return False

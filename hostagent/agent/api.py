@@ -20,7 +20,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from pydantic import ValidationError
 
-from hostagent import codec
+from hostagent import __version__, codec
 from hostagent.agent import memory_check, operations, status
 from hostagent.agent.gateways import keys
 from hostagent.agent.gateways.on_demand import OnDemand, StartRequest
@@ -30,8 +30,10 @@ from hostagent.agent.resolve import Resolver
 from hostagent.agent.upgrade.operations import BenchRequest, QualityRequest, UpgradeRequest, Upgrades
 from hostagent.config.host import MAIN_GROUP
 from hostagent.exits import Exit
-from hostagent.findings import Failure, Invalid, Refused
+from hostagent.exporting import endpoints, kserve
+from hostagent.findings import Invalid, Refused
 from hostagent.quadlet import unit_name
+from hostagent.revision import rebuild
 
 MAX_BODY_BYTES = 4096
 MAX_CONNECTIONS = 128
@@ -88,6 +90,10 @@ class _Handler(BaseHTTPRequestHandler):
                 "/v1/status": lambda: status.status(self.server.parts),
                 "/v1/profiles": lambda: status.profiles(self.server.parts),
                 "/v1/profiles/([^/]+)/unit": self._unit,
+                "/v1/profiles/([^/]+)/kserve": self._kserve,
+                "/v1/endpoints": self._endpoints,
+                "/v1/speeds": self._speeds,
+                "/v1/version": lambda: {"version": __version__, "api": 1},
                 "/v1/history": self._history,
                 r"/v1/history/(\d{1,15})": self._switch,
                 "/v1/checkup": lambda: status.checkup(self.server.parts),
@@ -149,7 +155,9 @@ class _Handler(BaseHTTPRequestHandler):
             if found := re.fullmatch(pattern, url.path):
                 return answer(*map(unquote, found.groups()))
         message = f"The daemon has no route {self.command} {url.path[:100]}."
-        raise Invalid.of("unknown-route", message, "Restart hostagent.service if it was just upgraded.")
+        raise Invalid.of(
+            "unknown-route", message, f"It is {__version__}. Upgrade it, or restart it if you just have."
+        )
 
     def _send(self, code: HTTPStatus, answer: Answer) -> None:
         self.send_response(code)
@@ -201,12 +209,43 @@ class _Handler(BaseHTTPRequestHandler):
         except ValidationError as error:
             problem = error.errors()[0]
             message = f"Bad request: {'.'.join(map(str, problem['loc']))}: {problem['msg']}."
-            raise Invalid.of("bad-request", message, "Send names only.") from error
+            is_newer = problem["type"] == "unexpected_keyword_argument"
+            fix = (
+                f"This daemon is {__version__}. A newer client may know more."
+                if is_newer
+                else "Send names only."
+            )
+            raise Invalid.of("bad-request", message, fix) from error
 
     def _unit(self, name: str) -> Answer:
         parts = self.server.parts
         configuration = parts.configuration()
         return {"unit": parts.units.render(Resolver(parts, configuration, name).local(), configuration)}
+
+    def _kserve(self, name: str) -> Answer:
+        parts = self.server.parts
+        configuration = parts.configuration()
+        placement = kserve.Placement(
+            **{key: it for key, it in self._query.items() if key in ("claim", "cpus", "memory")}
+        )
+        # What has been proven here, and not whatever the tag names by now.
+        pins = rebuild(
+            parts.store.units().get(name),
+            name,
+            configuration.profile(name),
+            configuration.valid_host(),
+            parts.nvml.read,
+        )
+        return kserve.export(pins, configuration, parts.nvml.read, placement)
+
+    def _endpoints(self) -> Answer:
+        return endpoints.describe(
+            self.server.parts.configuration(), bool(self.server.parts.store.client_keys())
+        )
+
+    def _speeds(self) -> Answer:
+        upgraded = self.server.parts.store.last_upgrade()
+        return {"upgrade": asdict(upgraded) if upgraded else None}
 
     def _history(self) -> Answer:
         parts, limit, profile = self.server.parts, self._count("limit", 20), self._query.get("profile")
@@ -252,8 +291,7 @@ class _StartHandler(_Handler):
 
 
 def _failed(error: Exception) -> dict[str, Any]:
-    failure: Failure = as_failure(error)
-    return {"findings": [asdict(finding) for finding in failure.findings], "exit_code": failure.exit_code}
+    return as_failure(error).report()
 
 
 def _actor(connection: socket.socket) -> str:

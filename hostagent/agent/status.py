@@ -29,7 +29,7 @@ def status(parts: Parts) -> dict[str, Any]:
     committed, running, states = parts.store.committed(), parts.units.running(), parts.units.states()
     in_flight = parts.store.in_flight()
     names = configuration.host.group_names if configuration.host else [MAIN_GROUP]
-    groups, findings = [], [*parts.units.findings, *parts.gateways.findings]
+    groups, findings = [], [*parts.units.findings, *parts.gateways.findings, *parts.store.findings()]
     for name in dict.fromkeys([*names, *committed, *running]):
         revision = running.get(name) or committed.get(name)
         group = _group(

@@ -17,8 +17,10 @@ from hostagent.agent.gateways.hold import Hold
 from hostagent.agent.handover import Handover, is_off_its_gpus, starting_neighbours
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Cancelled, Progress, as_failure
+from hostagent.agent.units import STOP_DEADLINE_S
 from hostagent.findings import Failure, Finding
-from hostagent.host.unit_state import UnitState
+from hostagent.host import page_cache
+from hostagent.host.unit_state import UnitState, ended
 from hostagent.quadlet import unit_name
 from hostagent.records import Outcome, Switch
 from hostagent.revision import Revision
@@ -51,6 +53,7 @@ class Transaction:
             if not trial and self._is_so_already():
                 return self._finish("unchanged")
             self._check()
+            self._read_ahead()
             self._await_turn()
             self._stage()
             self._drain()
@@ -105,6 +108,13 @@ class Transaction:
                 )
             )
 
+    def _read_ahead(self) -> None:
+        if self._target and (self._previous or self._record.displaced) and self._parts.host().read_ahead:
+            files = [file for model in self._target.models for file in model.files]
+            if pieces := page_cache.cold_pieces(files):
+                self._step("read", "Reading the weights into memory")
+                page_cache.read(pieces, self._progress.transfer("weights"))
+
     def _await_turn(self) -> None:
         if self._target and (neighbours := starting_neighbours(self._parts, self._target)):
             self._step("turn", f"Waiting for {', '.join(neighbours)} to finish starting on the same GPU")
@@ -130,7 +140,7 @@ class Transaction:
         self._handover = Handover(self._parts, self._previous, self._target)
         if self._previous and self._must_stop():
             self._step("stop", f"Stopping {self._previous.profile}")
-            self._parts.systemd.stop(unit_name(self._previous.profile)).result()
+            self._parts.units.stop(self._previous.profile)
             self._release()
         if self._target and (displaced := self._record.displaced):
             self._step("stop", f"Stopping the container {displaced.name}")
@@ -152,7 +162,7 @@ class Transaction:
         self._parts.gateways.arrange(target.group, target.front)
         began = time.monotonic()
         job = self._parts.systemd.start(unit_name(target.profile))
-        self._require_started(target, self._progress.wait_for(job))
+        self._require_started(target, self._progress.run(lambda: ended(job, _start_deadline_s(target))))
         self._step("verify", "Asking for an answer")
         self._progress.run(lambda: self._verify(target))
         if target.gpus and is_off_its_gpus(target, self._parts.nvml.read()):
@@ -187,12 +197,15 @@ class Transaction:
         systemd, units = self._parts.systemd, self._parts.units
         try:
             if (running := units.running().get(self._record.group)) and running != self._target:
-                systemd.stop(unit_name(running.profile)).result()
+                units.stop(running.profile)
             units.sync()
             units.reload()
             if self._target:
                 self._parts.gateways.arrange(self._target.group, self._target.front)
-                self._require_started(self._target, systemd.start(unit_name(self._target.profile)).result())
+                self._require_started(
+                    self._target,
+                    ended(systemd.start(unit_name(self._target.profile)), _start_deadline_s(self._target)),
+                )
                 self._verify(self._target)
         except Exception as error:
             self._report(*as_failure(error).findings, *self._explain(self._target))
@@ -231,7 +244,7 @@ class Transaction:
         # After a reboot the unit may already be running the earlier revision again.
         if self._target and self._is_installed(self._target):
             self._progress.step("undo", f"Withdrawing {self._target.profile}")
-            self._parts.systemd.stop(unit_name(self._target.profile)).result()
+            self._parts.units.stop(self._target.profile)
             self._parts.systemd.reset_failed(unit_name(self._target.profile))
 
     def _restore_previous(self) -> None:
@@ -252,7 +265,7 @@ class Transaction:
         job = systemd.start(unit_name(previous.profile))
         # The failed run's log is read while the old model loads, so that it costs no downtime.
         self._report(*self._explain(self._target))
-        self._require_started(previous, job.result())
+        self._require_started(previous, ended(job, _start_deadline_s(previous)))
         self._verify(previous)
         units.sync()
 
@@ -333,7 +346,7 @@ class Transaction:
         return not (self._previous and self._previous == self._target and self._is_up(self._previous))
 
     def _state(self, revision: Revision) -> UnitState:
-        return self._parts.units.states().get(revision.profile, UnitState())
+        return self._parts.units.state(revision.profile)
 
     def _is_up(self, revision: Revision) -> bool:
         state = self._state(revision)
@@ -353,6 +366,11 @@ class Transaction:
 
     def _is_installed(self, revision: Revision) -> bool:
         return self._parts.units.installed(revision.profile) == revision
+
+
+def _start_deadline_s(revision: Revision) -> int:
+    """systemd's own timeout comes first. But it doesn't cover a job that waits behind a neighbour's."""
+    return 2 * revision.start_timeout_s + STOP_DEADLINE_S
 
 
 def _outcome(error: Exception | None, otherwise: Outcome) -> Outcome:

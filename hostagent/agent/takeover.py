@@ -4,8 +4,10 @@ import time
 from collections.abc import Callable
 
 from hostagent.agent.parts import Parts
+from hostagent.agent.units import STOP_DEADLINE_S
 from hostagent.findings import Failure, Finding, Refused
 from hostagent.host import ports
+from hostagent.host.unit_state import ended
 from hostagent.quadlet import STOP_TIMEOUT_S
 from hostagent.records import Displaced
 from hostagent.revision import Revision, local_url
@@ -35,7 +37,7 @@ def find(parts: Parts, address: str, port: int, force: bool) -> Displaced | None
 def displace(parts: Parts, displaced: Displaced, target: Revision, check: Callable[[], None]) -> None:
     processes = _processes(parts, displaced) if target.gpus else set()
     if displaced.unit:
-        parts.systemd.stop(displaced.unit).result()
+        ended(parts.systemd.stop(displaced.unit), STOP_DEADLINE_S)
     parts.podman.stop(displaced.id, STOP_TIMEOUT_S)
     if displaced.name == target.container:
         # Quadlet's `--replace` would destroy it.
@@ -48,7 +50,7 @@ def displace(parts: Parts, displaced: Displaced, target: Revision, check: Callab
 
 def restore(parts: Parts, displaced: Displaced, timeout_s: int) -> None:
     if displaced.unit:
-        parts.systemd.start(displaced.unit).result()
+        ended(parts.systemd.start(displaced.unit), timeout_s)
     else:
         parts.podman.rename(displaced.id, displaced.name)
         parts.podman.start(displaced.id)

@@ -13,7 +13,7 @@ from hostagent.config.folder import Configuration
 from hostagent.findings import Finding, Invalid, Refused
 from hostagent.host import unit_files
 from hostagent.host.unit_files import UnitFolder
-from hostagent.host.unit_state import UnitState
+from hostagent.host.unit_state import UnitState, ended
 from hostagent.locations import Locations
 from hostagent.memory.cards import Reading
 from hostagent.revision import Revision
@@ -22,6 +22,9 @@ from hostagent.store import Store
 
 if TYPE_CHECKING:
     from hostagent.host.systemd import Systemd
+
+# Each of systemd's five stages of a stop may take the unit's whole timeout.
+STOP_DEADLINE_S = 360
 
 
 class Units:
@@ -48,6 +51,13 @@ class Units:
         """By profile."""
         states = self._systemd.states(quadlet.unit_name("*"))
         return {unit.removeprefix("model@").removesuffix(".service"): state for unit, state in states.items()}
+
+    def state(self, profile: str) -> UnitState:
+        unit = quadlet.unit_name(profile)
+        return self._systemd.states(unit).get(unit, UnitState())
+
+    def stop(self, profile: str) -> None:
+        ended(self._systemd.stop(quadlet.unit_name(profile)), STOP_DEADLINE_S)
 
     def running(self) -> dict[str, Revision]:
         """By group: what runs, or is about to."""

@@ -3,6 +3,7 @@
 import os
 import threading
 from pathlib import Path
+from typing import Any
 
 import structlog
 
@@ -10,6 +11,9 @@ from hostagent.agent.lock import HostLock
 from hostagent.agent.operations import Operations
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Progress, as_failure
+from hostagent.config.folder import load_host
+from hostagent.config.host import Metrics
+from hostagent.findings import Failure
 from hostagent.host.unit_files import install_wait_ready
 
 LOOK_INTERVAL_S = 2
@@ -21,6 +25,7 @@ log = structlog.get_logger()
 class Upkeep:
     def __init__(self, parts: Parts, lock: HostLock, operations: Operations, wanted: threading.Event) -> None:
         self._parts, self._lock, self._operations, self._wanted = parts, lock, operations, wanted
+        self._metrics: tuple[Metrics, Any] | None = None
 
     def start(self) -> None:
         """Returns once no client can get ahead of the recovery."""
@@ -32,12 +37,12 @@ class Upkeep:
         while True:
             seen = _fingerprint(self._parts.locations.config)
             self._wanted.clear()
-            is_tidy = self._tidy(has_lock)
+            is_tidy = self.tidy(has_lock)
             while not self._wanted.wait(LOOK_INTERVAL_S if is_tidy else RETRY_INTERVAL_S):
                 if not is_tidy or _fingerprint(self._parts.locations.config) != seen:
                     break
 
-    def _tidy(self, has_lock: threading.Event) -> bool:
+    def tidy(self, has_lock: threading.Event) -> bool:
         try:
             is_recovering = not has_lock.is_set() and self._parts.store.in_flight()
             with self._lock.held(
@@ -49,11 +54,28 @@ class Upkeep:
                 self._parts.units.sync()
                 self._parts.units.reload()
                 self._parts.gateways.settle()
+            self._serve_metrics()
         except Exception as error:
             log.error("upkeep failed", cause=str(as_failure(error)))
             has_lock.set()
             return False
         return not (self._parts.units.findings or self._parts.gateways.findings)
+
+    def _serve_metrics(self) -> None:
+        host = load_host(self._parts.locations.config)
+        if host and self._metrics and self._metrics[0] != host.metrics:
+            (_, server), self._metrics = self._metrics, None
+            server.shutdown()
+            server.server_close()
+        if host and host.metrics and not self._metrics:
+            # Imported here, so that a host without Prometheus doesn't pay for it.
+            from hostagent.agent import metrics
+
+            try:
+                self._metrics = host.metrics, metrics.serve(self._parts, host.metrics)
+            except OSError as error:
+                message = f"Can't serve metrics on port {host.metrics.port}: {error.strerror}."
+                raise Failure.of("port-taken", message, "Change metrics.port in host.yaml.") from error
 
 
 def _fingerprint(folder: Path) -> object:

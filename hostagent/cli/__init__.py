@@ -1,29 +1,56 @@
 """The command line: parse, call, print. Commands import what they need, so that the rest start quickly."""
 
+import sys
 from pathlib import Path
 
 import click
 
-from hostagent import __version__, locations
-from hostagent.cli import bench, changes, keys, memory, profiles, reports, starting, upgrades
+from hostagent import __version__
+from hostagent.cli import bench, changes, exports, keys, memory, profiles, reports, starting, upgrades
 from hostagent.cli.session import Session, command
 from hostagent.findings import Failure
+
+MAX_HOSTS = 200
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("--config", type=click.Path(path_type=Path), metavar="DIR", help="The configuration folder.")
 @click.option("--system/--user", "is_system", default=None, help="Whose hostagent: the system's or your own.")
+@click.option(
+    "--host",
+    "hosts",
+    metavar="HOST",
+    multiple=True,
+    help="Ask this host, through ssh. May be repeated, or a list with commas.",
+)
+@click.option(
+    "--host-timeout",
+    type=click.FloatRange(0.1, 3600),
+    metavar="SECONDS",
+    default=5,
+    show_default=True,
+    help="With several hosts: when one counts as unknown.",
+)
 @click.version_option(__version__, prog_name="hostagent")
 @click.pass_context
-def main(context: click.Context, config: Path | None, is_system: bool | None) -> None:
+def main(
+    context: click.Context,
+    config: Path | None,
+    is_system: bool | None,
+    hosts: tuple[str, ...],
+    host_timeout: float,
+) -> None:
     """Switches the model servers of this host, and puts the old one back if the new one fails.
 
     \b
     Exit codes: 0 done; 1 failed; 2 bad usage or configuration;
     3 refused, nothing changed; 4 failed and rolled back; 5 could not tell.
     """
-    where = locations.chosen(is_system)
-    context.obj = Session(where._replace(config=config.absolute()) if config else where, config is not None)
+    names = list(dict.fromkeys(name.strip() for listed in hosts for name in listed.split(",")))
+    # An empty variable in a script must not turn the command on this host.
+    if "" in names or len(names) > MAX_HOSTS:
+        raise click.UsageError(f"--host takes up to {MAX_HOSTS} names, none of them empty.")
+    context.obj = Session(config, is_system, names, host_timeout)
 
 
 @command(hidden=True, is_local=True)
@@ -46,6 +73,14 @@ def gateway(session: Session, group: str) -> None:
     run(session.locations, group)
 
 
+@command(hidden=True, is_local=True)
+def relay(session: Session) -> None:
+    """Joins standard input and output to the daemon. --host runs this."""
+    from hostagent.cli import ssh
+
+    ssh.relay(session.client, sys.stdout.buffer)
+
+
 for each in (
     *changes.COMMANDS,
     *reports.COMMANDS,
@@ -55,6 +90,8 @@ for each in (
     *upgrades.COMMANDS,
     *starting.COMMANDS,
     *keys.COMMANDS,
+    *exports.COMMANDS,
+    relay,
     daemon,
     gateway,
 ):

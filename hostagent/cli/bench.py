@@ -121,7 +121,7 @@ def run(
     session.finish(result, show, Exit.FAILED if has_error else Exit.DONE if is_sound else Exit.UNKNOWN)
 
 
-@command()
+@command(is_local=True)
 @click.argument("old", type=FILE)
 @click.argument("new", type=FILE)
 @click.option(
@@ -150,7 +150,7 @@ def compare(session: Session, old: Path, new: Path, tolerance: str) -> None:
     session.finish(asdict(comparison), show, VERDICT_EXITS.get(comparison.verdict, Exit.DONE))
 
 
-@command()
+@command(is_local=True)
 @click.argument("files", type=FILE, nargs=-1, required=True)
 @click.option(
     "-o", "--output", type=FILE, help="A name that ends in .md gives Markdown.  [default: standard output]"

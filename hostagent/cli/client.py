@@ -3,10 +3,11 @@
 Importing http.client, which loads TLS and mail parsing, would add a third to every command's start.
 """
 
+import contextlib
 import json
 import socket
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 from urllib.parse import urlencode
 
 from hostagent.findings import Failure, Finding, Invalid, Refused, RolledBack, Unknown
@@ -24,7 +25,7 @@ class NoDaemon(Failure):
 class Client:
     def __init__(self, locations: Locations, has_own_config: bool) -> None:
         self._locations = locations
-        self._expected = {"config": locations.config.resolve()} if has_own_config else {}
+        self._expected = {"config": str(locations.config.resolve())} if has_own_config else {}
 
     def get(self, path: str, **query: object) -> Json:
         return self._one(self._lines("GET", path, query, None, ANSWER_TIMEOUT_S))
@@ -51,9 +52,8 @@ class Client:
         content = b"" if body is None else json.dumps(body).encode()
         url = f"{path}?{urlencode(given, errors='replace')}"
         head = f"{method} {url} HTTP/1.0\r\nContent-Length: {len(content)}\r\n\r\n"
-        with self._connect(timeout_s) as connection, connection.makefile("rb") as answer:
+        with self._exchange(head.encode() + content, timeout_s) as answer:
             try:
-                connection.sendall(head.encode() + content)
                 status = answer.readline().split()[1]
                 while answer.readline().strip():
                     pass
@@ -63,7 +63,15 @@ class Client:
             except (OSError, ValueError, IndexError) as error:
                 raise self.hung_up() from error
 
-    def _connect(self, timeout_s: int | None) -> socket.socket:
+    @contextlib.contextmanager
+    def _exchange(self, request: bytes, timeout_s: int | None) -> Iterator[IO[bytes]]:
+        with self.connect(timeout_s) as connection, connection.makefile("rb") as answer:
+            # A daemon that has hung up shows in its missing answer.
+            with contextlib.suppress(OSError):
+                connection.sendall(request)
+            yield answer
+
+    def connect(self, timeout_s: int | None) -> socket.socket:
         path = self._locations.control_socket
         connection = socket.socket(socket.AF_UNIX)
         try:

@@ -19,7 +19,10 @@ POLL_S = 0.5
 def follow(client: Client, name: str, request: Json, expected_key: str, shows_findings: bool = True) -> Json:
     """Runs an operation in the daemon. An answer without `expected_key` is a failure."""
     follower = _Follower(client)
-    result = follower.run(name, request)
+    # An older daemon refuses a key that it doesn't know, so only those in use are sent.
+    result = follower.run(
+        name, {key: value for key, value in request.items() if value is not None and value is not False}
+    )
     if expected_key not in result:
         # After a restart of the daemon, only the switch's own record is left to report.
         raise failure_of({**result, "exit_code": result["exit_code"] or Exit.UNKNOWN})
@@ -42,6 +45,11 @@ class _Follower:
         try:
             return self._stream(name, request)
         except NoDaemon:
+            if self._operation and self._switch is None:
+                message = (
+                    "The connection ended after the daemon took the request, so the outcome isn't known."
+                )
+                raise Unknown.of("daemon-unreachable", message, "See `hostagent history`.") from None
             if self._switch is None:
                 raise
             return self._await_recovery()
@@ -78,9 +86,7 @@ class _Follower:
         raise self._client.hung_up()
 
     def _await_recovery(self) -> Json:
-        self._steps.step(
-            {"text": "The daemon went away; waiting for the next one to settle this", "expected_s": None}
-        )
+        self._steps.step({"text": "Lost the daemon; waiting to learn how this ends", "expected_s": None})
         self._operation = f"recovery{self._switch}"
         deadline = time.monotonic() + RECONNECT_S
         while time.monotonic() < deadline:
@@ -90,8 +96,12 @@ class _Follower:
                 self._send_cancellation()
                 deadline = time.monotonic() + RECONNECT_S
             time.sleep(POLL_S)
-        message = "The daemon hasn't come back, so the outcome isn't known."
-        raise Unknown.of("daemon-unreachable", message, "Start it; it then finishes or undoes the switch.")
+        message = "The daemon is still out of reach, so the outcome isn't known."
+        raise Unknown.of(
+            "daemon-unreachable",
+            message,
+            "It finishes or undoes the switch by itself. See `hostagent history`.",
+        )
 
     def _interrupted(self, _signal: int, _frame: FrameType | None) -> None:
         if self._is_cancelled:

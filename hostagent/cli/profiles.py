@@ -30,9 +30,13 @@ def check(session: Session) -> None:
     session.finish(result, show, Exit.INVALID if has_error(findings) else Exit.DONE)
 
 
-@command("list")
+@command("list", takes_hosts=True)
 def list_(session: Session) -> None:
     """Show the profiles."""
+    if len(session.hosts) > 1:
+        from hostagent.cli import fleet
+
+        fleet.report(session, "/v1/profiles", _show_profiles)
     result = session.ask_if_possible("/v1/profiles")
     if result is None:
         from hostagent.listing import list_profiles
@@ -54,7 +58,7 @@ def render(session: Session, profile: str) -> None:
     """
     result = None
     # A missing model or a stopped Podman is no reason not to show the unit.
-    with contextlib.suppress(Refused):
+    with contextlib.suppress(*() if session.hosts else (Refused,)):
         result = session.ask_if_possible(
             f"/v1/profiles/{quote(profile, safe='', errors='replace') or '%20'}/unit"
         )

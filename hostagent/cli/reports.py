@@ -3,7 +3,6 @@
 import contextlib
 import json
 import time
-from dataclasses import asdict
 
 import click
 
@@ -17,10 +16,16 @@ WATCH_INTERVAL_S = 2
 COUNT = click.IntRange(0, 1_000_000)
 
 
-@command()
+@command(takes_hosts=True)
 @click.option("--watch", is_flag=True, help="Keep it up to date until Ctrl-C.")
 def status(session: Session, watch: bool) -> None:
     """Show what runs, the GPUs' memory, and anything wrong."""
+    if len(session.hosts) > 1:
+        from hostagent.cli import fleet
+
+        if watch:
+            raise click.UsageError("--watch takes one host.")
+        fleet.report(session, "/v1/status", _show_status)
     if watch:
         with contextlib.suppress(KeyboardInterrupt):
             _keep_showing(session)
@@ -57,10 +62,7 @@ def _keep_showing(session: Session) -> None:
         try:
             result, show = session.client.get("/v1/status"), _show_status
         except NoDaemon as error:
-            result, show = (
-                {"findings": [asdict(it) for it in error.findings], "exit_code": Exit.FAILED},
-                text.show_failure,
-            )
+            result, show = error.report(), text.show_failure
         if session.as_json:
             click.echo(json.dumps(result))
         else:

@@ -77,6 +77,9 @@ def quality(
 @profile_argument
 @group_option
 @click.option("--check", "dry_run", is_flag=True, help="Pull, and say what moved; change nothing.")
+@click.option(
+    "--digest", metavar="sha256:…", help="Refuse unless the tag names this digest, as other hosts' did."
+)
 @click.option("--retry", is_flag=True, help="Try an image that was rejected before.")
 @click.option(
     "--auto", is_flag=True, help="Every running profile that has upgrade.auto. The timer uses this."

@@ -205,7 +205,7 @@ def _missing_profiles(host: Host, profile_names: list[str]) -> Iterator[Mistake]
             )
         known = [*profile_names, ACTIVE]
         for name, alias in gateway.aliases.items() if (gateway := host.gateway_of(group)) else ():
-            for meant in filter(None, (alias.profile, alias.fallback)):
+            for meant in alias.chain:
                 if meant not in known:
                     message = f"The alias {name} names {meant}, which has no file."
                     yield Mistake(

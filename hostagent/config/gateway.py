@@ -22,6 +22,10 @@ class Alias(Settings):
     profile: values.Name
     fallback: values.Name | None = None
 
+    @property
+    def chain(self) -> tuple[str, ...]:
+        return (self.profile, self.fallback) if self.fallback else (self.profile,)
+
 
 class Tls(Settings):
     certificate: _Path
@@ -49,6 +53,9 @@ class Gateway(Settings):
     keys: Annotated[str, values.scalar(values.choice("auto", "required", "off"))] = "auto"
     tls: Tls | None = None
     paths: tuple[_Path, ...] = ()
+
+    def needs_key(self, is_exposed_or_has_keys: bool) -> bool:
+        return self.keys == "required" or (self.keys == "auto" and is_exposed_or_has_keys)
 
     def port_behind(self, port: int) -> int:
         return self.server_port or port + (

@@ -77,6 +77,7 @@ class Host(Settings):
     watch: Watch = Field(default_factory=Watch)
     quality: QualitySettings = Field(default_factory=QualitySettings)
     notify: Notify = Field(default_factory=Notify)
+    read_ahead: values.Switch = True
     metrics: Metrics | None = None
     hub_token_secret: values.Name | None = None
 

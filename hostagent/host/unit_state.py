@@ -1,6 +1,9 @@
 """What systemd says about a unit. Apart from `systemd.py`, so that reading it needs no PyGObject."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass
+
+from hostagent.findings import Failure
 
 
 @dataclass(frozen=True)
@@ -41,3 +44,14 @@ class UnitDetails:
     """Names the latest run in the journal."""
     active_since: float | None
     restarts: int
+
+
+def ended(job: Future[str], deadline_s: float) -> str:
+    """The job's result. One that hangs must not hold the host's lock for good."""
+    try:
+        return job.result(deadline_s)
+    except TimeoutError:
+        fix = "See what it waits for: systemctl list-jobs"
+        raise Failure.of(
+            "systemd-error", f"A job of systemd's hasn't ended in {deadline_s:.0f} s.", fix
+        ) from None

@@ -126,6 +126,7 @@ class Runtime(ABC):
     api_key_variable: ClassVar[str | None] = None
     hub_flags: ClassVar[tuple[str, ...]] = ()
     """They make the server itself fetch from the hub."""
+    kserve_format: ClassVar[str | None] = None
     usual_image: ClassVar[str | None] = None
     image_pattern: ClassVar[str | None] = None
     """Matches the images that start this server by themselves."""

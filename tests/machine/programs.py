@@ -1,6 +1,10 @@
-"""Programs from conda-forge: llama.cpp, the Quadlet generator, and others by name."""
+"""Other projects' programs, from conda-forge, Debian and PyPI."""
 
 import asyncio
+import os
+import re
+import subprocess
+import sys
 
 from tests.machine.cache import cached
 
@@ -34,3 +38,31 @@ async def _install(folder, packages):
     machine = rattler.VirtualPackage.detect()
     records = await rattler.solve(["conda-forge"], packages, virtual_packages=machine)
     await rattler.install(records, folder, show_progress=False)
+
+
+def prometheus(tool):
+    """Debian's, only unpacked, since installing it would start a server."""
+
+    def build(folder):
+        subprocess.run(
+            ["apt-get", "download", "-qq", "?exact-name(prometheus)|?exact-name(promtool)"],
+            cwd=folder,
+            check=True,
+        )
+        for package in folder.glob("*.deb"):
+            subprocess.run(["dpkg", "--extract", package, folder], check=True)
+
+    return cached("prometheus", ["debian"], build) / "usr/bin" / tool
+
+
+def python_tool(requirement, *options):
+    """A folder with a virtual environment of its own, so that its pins can't meet ours."""
+
+    def build(folder):
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+        install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", folder / "bin/python"]
+        subprocess.run(
+            [*install, *options, requirement], check=True, env={**os.environ, "UV_SYSTEM_CERTS": "1"}
+        )
+
+    return cached(re.match(r"[\w-]+", requirement)[0], [requirement, sys.version], build)

@@ -9,6 +9,7 @@ from tests.machine.install import install_package, packages
 from tests.machine.operator import Operator, Rootless, llama
 from tests.machine.remote import RemoteMachine
 from tests.machine.vm import Machine
+from tests.machine.workstation import Workstation
 
 
 @pytest.fixture(scope="session")
@@ -57,3 +58,8 @@ def either(request):
 @pytest.fixture(scope="session")
 def gpu(operator):
     install_gpu(operator)
+
+
+@pytest.fixture
+def workstation(machine, tmp_path):
+    return Workstation(machine, tmp_path)

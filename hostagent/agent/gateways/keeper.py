@@ -21,7 +21,7 @@ from hostagent.config.host import Host
 from hostagent.findings import Failure, Finding
 from hostagent.gateway.door import Door, installed_ns
 from hostagent.host import ports
-from hostagent.host.unit_files import replace_file
+from hostagent.host.durable import replace_file
 from hostagent.revision import Address, Revision, socket_address
 
 if TYPE_CHECKING:

@@ -115,7 +115,7 @@ class OnDemand:
             return None
         if (
             door.is_busy()
-            or not self._parts.units.states()[revision.profile].is_ready
+            or not self._parts.units.state(revision.profile).is_ready
             or self._operations.under_way
         ):
             return None
@@ -135,7 +135,7 @@ class OnDemand:
     def _is_its_turn(self, name: str, group: str) -> bool:
         running, host = self._parts.units.running().get(group), self._parts.host()
         if running is None or running.profile == name:
-            return running is None or self._parts.units.states()[name].awaits_restart
+            return running is None or self._parts.units.state(name).awaits_restart
         settings = host.gateway_of(group)
         if not settings or not settings.switching:
             return False

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from hostagent.config.gateway import Tls
 from hostagent.findings import Failure
-from hostagent.host.unit_files import replace_file
-from hostagent.host.unit_state import UnitState
+from hostagent.host.durable import replace_file
+from hostagent.host.unit_state import UnitState, ended
 from hostagent.locations import Locations
 from hostagent.quadlet import MARKER
 from hostagent.revision import Address, socket_address
@@ -16,6 +16,7 @@ from hostagent.revision import Address, socket_address
 if TYPE_CHECKING:
     from hostagent.host.systemd import Systemd
 
+JOB_DEADLINE_S = 200
 PREFIX = "hostagent-gateway@"
 
 
@@ -46,7 +47,7 @@ class GatewayUnits:
         if self._read(self.socket) != text:
             self._stop()
             self._write(self.socket, text)
-        if not self._is_up(self.socket) and self._systemd.start(self.socket).result() != "done":
+        if not self._is_up(self.socket) and ended(self._systemd.start(self.socket), JOB_DEADLINE_S) != "done":
             message = f"The gateway can't listen on {socket_address(*front)}."
             raise Failure.of("gateway-failed", message, f"See: journalctl -u {self.socket}")
 
@@ -79,7 +80,7 @@ class GatewayUnits:
     def _stop(self) -> None:
         for unit in (self.socket, self.service):
             if self._is_up(unit):
-                self._systemd.stop(unit).result()
+                ended(self._systemd.stop(unit), JOB_DEADLINE_S)
 
     def _is_up(self, unit: str) -> bool:
         return self._systemd.states(unit).get(unit, UnitState()).is_wanted

@@ -20,7 +20,7 @@ def rules(configuration: Configuration, group: str, earlier: Rules | None) -> Ru
     if earlier and not (own and own.gateway):
         return earlier
     settings = (own and own.gateway) or Gateway()
-    aliases = {name: tuple(filter(None, (it.profile, it.fallback))) for name, it in settings.aliases.items()}
+    aliases = {name: it.chain for name, it in settings.aliases.items()}
     named = {profile for chain in aliases.values() for profile in chain if profile != ACTIVE}
     return Rules(
         **settings.model_dump(
@@ -86,7 +86,7 @@ def table(
 ) -> Table:
     # Revoked keys count here, so that revoking the last one doesn't open the door to all.
     keys = [key for key in keys if key.group in (None, group)]
-    needs_key = own_rules.keys == "required" or (own_rules.keys == "auto" and bool(keys or is_exposed))
+    needs_key = Gateway(keys=own_rules.keys).needs_key(bool(keys) or is_exposed)
     return Table(
         own_rules, own_servers, usual, needs_key, frozenset(key.sha256 for key in keys if not key.revoked_at)
     )

@@ -47,6 +47,8 @@ class QualityRequest(Request):
 class UpgradeRequest(Request):
     retry: bool = False
     auto: bool = False
+    digest: str | None = None
+    """Only compared: a client names no image."""
 
 
 class Upgrades:
@@ -60,7 +62,9 @@ class Upgrades:
         with self._lock.held(f"a benchmark by {actor}", progress, request.wait):
             if request.vary_key:
                 return self._vary(request, settings, actor, progress)
-            result = Measurer(self._parts, self._serving(request), progress).speeds(settings)
+            result = Measurer(self._parts, serving := self._serving(request), progress).speeds(settings)
+            if result.is_complete and result.concurrency == 1:
+                self._parts.store.set_speeds(serving.profile, result)
         return {"results": [asdict(result)], "findings": []}
 
     def quality(self, request: QualityRequest, actor: str, progress: Progress) -> Result:
@@ -118,6 +122,8 @@ class Upgrades:
     def _upgrade(self, request: UpgradeRequest, actor: str, progress: Progress) -> Result:
         # The pull needs no lock, so that it never holds up a rollback.
         upgrade = Upgrade(self._operations, current := self._serving(request), progress)
+        if request.digest:
+            upgrade.require_digest(request.digest)
         if request.dry_run:
             return upgrade.check()
         with self._lock.held(f"an upgrade of {current.profile} by {actor}", progress, request.wait):
@@ -131,14 +137,7 @@ class Upgrades:
         try:
             result = self._upgrade(request, actor, progress)
         except Exception as error:
-            failure = as_failure(error)
-            findings = [asdict(finding) for finding in failure.findings]
-            result = {
-                "profile": request.profile,
-                "outcome": "refused",
-                "findings": findings,
-                "exit_code": failure.exit_code,
-            }
+            result = {"profile": request.profile, "outcome": "refused", **as_failure(error).report()}
         if not request.dry_run and result["outcome"] not in ("unchanged", "skipped"):
             problems = notify.send(self._parts.host().notify, self._parts.podman.secret, result)
             result["findings"] = [*result["findings"], *map(asdict, problems)]
@@ -174,7 +173,7 @@ class Upgrades:
             if revision.profile == request.profile or (
                 not request.profile and revision.group == (request.group or MAIN_GROUP)
             ):
-                if self._parts.units.states()[revision.profile].is_ready:
+                if self._parts.units.state(revision.profile).is_ready:
                     return revision
                 raise Refused.of(
                     "not-running", f"{revision.profile} isn't ready yet.", "See `hostagent status`."

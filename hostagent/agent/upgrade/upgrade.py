@@ -12,7 +12,7 @@ from hostagent.agent.upgrade.measuring import Measurer, settings_key
 from hostagent.agent.upgrade.trial import UNSURE, Trial
 from hostagent.exits import Exit
 from hostagent.findings import Finding, Refused
-from hostagent.records import Baseline, Rejection, Switch
+from hostagent.records import Baseline, Rejection, Switch, Upgraded
 from hostagent.revision import Image, Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.flags import Flags
@@ -32,6 +32,13 @@ class Upgrade:
         self._findings: list[Finding] = []
         self._candidate = self._fetch()
         self._rejection = self._parts.store.rejection(current.profile, str(self._candidate.image.id))
+
+    def require_digest(self, digest: str) -> None:
+        if (image := self._candidate.image).digest != digest:
+            message = f"{image.reference} names {image.digest or 'no digest'} now, not {digest[:80]}."
+            raise Refused.of(
+                "digest-differs", message, "The tag has moved. Begin again, or name a fixed tag."
+            )
 
     def check(self) -> Result:
         """What moved."""
@@ -130,6 +137,8 @@ class Upgrade:
     def _remember(self, record: Switch, trial: Trial | None) -> None:
         store, name, image = self._parts.store, self._current.profile, self._candidate.image
         codes = {finding.code for finding in record.findings}
+        if trial and trial.comparison:
+            store.set_last_upgrade(Upgraded(name, time.time(), record.outcome, trial.comparison))
         if record.outcome == "done":
             self._parts.podman.point_tag_at(image)
             store.set_rejection(name, str(image.id), None)

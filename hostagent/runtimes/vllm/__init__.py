@@ -37,6 +37,7 @@ class Vllm(Runtime):
     start_timeout_s = 1800
     api_key_variable = "VLLM_API_KEY"
     hub_flags = arguments.HUB_FLAGS
+    kserve_format = "vLLM"
     usual_image = "docker.io/vllm/vllm-openai:latest"
     image_pattern = r"(?i)(^|/)(odh-)?vllm(?!-router)[^/]*$"
     arguments_variable = "VLLM_ENGINE_ARGS"

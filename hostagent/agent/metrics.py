@@ -1,0 +1,148 @@
+"""`/metrics` for Prometheus. What isn't known has no sample, and never a zero."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from statistics import median
+from typing import Any, get_args
+
+from prometheus_client import CollectorRegistry, Histogram, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from hostagent import __version__
+from hostagent.agent import status
+from hostagent.agent.gateways.sockets import GatewayUnits
+from hostagent.agent.parts import Parts
+from hostagent.config.host import Metrics
+from hostagent.records import Kind, Outcome
+from hostagent.store import KEPT_SWITCHES
+
+GAUGES = {
+    "build_info": "hostagent's version.",
+    "gpu_memory_total_bytes": "A GPU's memory, as CUDA sees it.",
+    "gpu_memory_used_bytes": "What is in use on a GPU.",
+    "gpu_memory_claimed_bytes": "What profiles and reservations claim of a GPU.",
+    "profile_gpu_memory_used_bytes": "What a running profile uses on a GPU.",
+    "profile_gpu_memory_claimed_bytes": "What a profile or a reservation claims of a GPU.",
+    "profile_info": "The revision that a group runs, or returns to.",
+    "group_serving": "Whether a group's server answers.",
+    "group_expected": "Whether it should: it is committed, not on demand, and no switch is under way.",
+    "finding_open": "Open findings.",
+    "benchmark_decode_tokens_per_second": "The median of a profile's latest benchmark.",
+    "benchmark_prefill_tokens_per_second": "The median of a profile's latest benchmark.",
+    "gateway_requests_running": "Requests at a server now.",
+    "gateway_requests_waiting": "Requests that wait for a switch or a start.",
+}
+COUNTERS = {
+    "switches": "Finished switches.",
+    "gateway_requests": "Work and refusals, by status; broken means that the answer didn't end.",
+    "gateway_turned_away": "Requests refused because waiting is bounded.",
+    "gateway_wait_seconds": "The time that requests have waited.",
+}
+DURATIONS_S = (1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1800)
+
+Sample = tuple[str, dict[str, Any], float | None]
+
+
+def serve(parts: Parts, settings: Metrics) -> Any:
+    (registry := CollectorRegistry()).register(_Host(parts))
+    return start_http_server(settings.port, settings.listen, registry)[0]
+
+
+class _Host(Collector):
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._lock = parts, threading.Lock()
+        # Counted on from the history, which forgets its oldest entries.
+        self._switches, self._counted_id = Counter[tuple[str, str]](), 0
+        self._durations = Histogram(
+            "hostagent_switch_duration_seconds",
+            "How long switches took.",
+            ["kind", "outcome"],
+            buckets=DURATIONS_S,
+            registry=None,
+        )
+
+    def collect(self) -> Iterator[Metric]:
+        with self._lock:
+            now, samples = status.status(self._parts), defaultdict(list)
+            for name, labels, value in (
+                *_memory(now),
+                *self._groups(now),
+                *self._history(),
+                *self._speeds(),
+                *self._gateways(),
+            ):
+                if value is not None:
+                    samples[name].append((labels, value))
+        for name, found in samples.items():
+            kind = GaugeMetricFamily if name in GAUGES else CounterMetricFamily
+            family = kind(f"hostagent_{name}", (GAUGES | COUNTERS)[name], labels=list(found[0][0]))
+            for labels, value in found:
+                family.add_metric(["" if it is None else str(it) for it in labels.values()], value)
+            yield family
+        yield from self._durations.collect()
+
+    def _groups(self, now: dict[str, Any]) -> Iterator[Sample]:
+        yield "build_info", {"version": __version__}, 1
+        host, switching = self._parts.host(), now["switch"] and now["switch"]["group"]
+        for group in now["groups"]:
+            name, facts = group["name"], group["start"]["facts"] if group["start"] else {}
+            yield "group_serving", {"group": name}, group["state"] == "serving"
+            yield (
+                "group_expected",
+                {"group": name},
+                bool(group["committed"]) and host.starts_at_boot(name) and name != switching,
+            )
+            labels = {key: group[key] for key in ("group", "profile", "revision", "image", "version")}
+            yield (
+                "profile_info",
+                labels | {"attention_backend": facts.get("attention_backend")},
+                1 if group["profile"] else None,
+            )
+        found = Counter((it["code"], it["severity"], it["profile"]) for it in now["findings"])
+        for (code, severity, profile), count in found.items():
+            yield "finding_open", {"code": code, "severity": severity, "profile": profile}, count
+
+    def _history(self) -> Iterator[Sample]:
+        store = self._parts.store
+        newest = next((it.id for it in store.history(1)), 0)
+        for switch in reversed(store.history(min(newest - self._counted_id, KEPT_SWITCHES))):
+            if switch.outcome and switch.id > self._counted_id:
+                self._counted_id = switch.id
+                self._switches[switch.kind, switch.outcome] += 1
+                self._durations.labels(switch.kind, switch.outcome).observe(switch.duration_s or 0)
+        # Zeros too, since `increase` can't see a series begin.
+        for kind in get_args(Kind):
+            for outcome in get_args(Outcome):
+                yield "switches", {"kind": kind, "outcome": outcome}, self._switches[kind, outcome]
+
+    def _speeds(self) -> Iterator[Sample]:
+        for profile in self._parts.store.units():
+            for point in result.points if (result := self._parts.store.speeds(profile)) else ():
+                for what, speeds in (("decode", point.decode_tps), ("prefill", point.prefill_speeds)):
+                    labels = {"profile": profile, "context": point.context}
+                    yield f"benchmark_{what}_tokens_per_second", labels, median(speeds) if speeds else None
+
+    def _gateways(self) -> Iterator[Sample]:
+        for group in GatewayUnits.groups(self._parts.locations):
+            if traffic := self._parts.gateways.door(group).traffic():
+                labels = {"group": group}
+                yield "gateway_requests_running", labels, traffic.running
+                yield "gateway_requests_waiting", labels, traffic.waiting
+                yield "gateway_turned_away", labels, traffic.turned_away
+                yield "gateway_wait_seconds", labels, traffic.waited_s
+                for profile, counts in traffic.requests.items():
+                    for code, count in counts.items():
+                        yield "gateway_requests", labels | {"profile": profile, "status": code}, count
+
+
+def _memory(now: dict[str, Any]) -> Iterator[Sample]:
+    for gpu in now["gpus"]:
+        labels = {"gpu": gpu["index"], "uuid": gpu["uuid"]}
+        for what in ("total", "used", "claimed"):
+            yield f"gpu_memory_{what}_bytes", labels | {"name": gpu["name"]}, gpu[f"{what}_bytes"]
+        for claim in {it["name"]: it for it in gpu["claims"]}.values():
+            own = labels | {"profile": claim["name"]}
+            yield "profile_gpu_memory_claimed_bytes", own, claim["size"] and claim["size"]["bytes"]
+            yield "profile_gpu_memory_used_bytes", own, claim["used_bytes"]

@@ -1,0 +1,1 @@
+"""Configuration for other tools, from the profiles."""

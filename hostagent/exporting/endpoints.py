@@ -1,0 +1,45 @@
+"""What clients can reach on a host, by its configuration."""
+
+import socket
+from typing import Any
+
+from hostagent.config.folder import Configuration
+from hostagent.revision import Address
+from hostagent.runtimes import RUNTIMES
+from hostagent.runtimes.base import served_name
+
+
+def describe(configuration: Configuration, has_keys: bool = False) -> dict[str, Any]:
+    host, groups = configuration.valid_host(), []
+    for name in host.group_names:
+        address, gateway = Address(*host.address_of(name)), host.gateway_of(name)
+        profiles = []
+        for profile_name, profile in configuration.profiles.items():
+            runtime = RUNTIMES[profile.runtime]
+            if profile.group == name and profile.model:
+                names = runtime.served_names(profile.args, profile.env)
+                profiles.append(
+                    {
+                        "name": profile_name,
+                        "served_name": names[0] if names else served_name(profile),
+                        "context": profile.context,
+                        "is_embedding": profile.probe == "embedding",
+                        "has_own_key": runtime.api_key_variable in profile.secrets,
+                    }
+                )
+        groups.append(
+            {
+                **{
+                    "name": name,
+                    "listen": address.address,
+                    "port": address.port,
+                    "default": host.default_of(name),
+                },
+                "has_gateway": gateway is not None,
+                "has_tls": bool(gateway and gateway.tls),
+                "needs_key": bool(gateway and gateway.needs_key(has_keys or not address.is_loopback)),
+                "aliases": {alias: it.chain for alias, it in gateway.aliases.items()} if gateway else {},
+                "profiles": profiles,
+            }
+        )
+    return {"hostname": socket.gethostname(), "groups": groups}
