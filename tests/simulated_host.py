@@ -1,8 +1,12 @@
 """The daemon's own code, with real files, SQLite and Quadlet, on the stand-ins of `standins/host.py`."""
 
+import functools
 import re
 import socket
+import tempfile
 import threading
+from dataclasses import replace
+from pathlib import Path
 
 from hostagent import locations
 from hostagent.agent.api import Api
@@ -20,18 +24,27 @@ from tests.machine.vm import free_port
 from tests.standins import host as standins
 
 
+@functools.cache
+def _tiny_model():
+    with tempfile.TemporaryDirectory() as folder:
+        return write_tiny(Path(folder, "tiny.gguf")).read_bytes()
+
+
 class SimulatedHost:
     """Lives in the XDG folders, which the `folder` fixture points at a temporary place."""
 
-    def __init__(self):
+    def __init__(self, injector=None):
+        self._injector = injector
         self.locations = locations.of_user()
         self.folder = self.locations.config
         self.systemd = standins.Systemd(self.locations)
         self.podman = standins.Podman(self.folder)
         self.podman.registry[samples.LLAMA["image"]] = "1" * 64
-        self.model = write_tiny(self.folder / "tiny.gguf")
+        self.model = self.folder / "tiny.gguf"
+        self.model.write_bytes(_tiny_model())
         self.port = free_port()
         samples.write(self.folder, host={"port": self.port, "default": "b"})
+        self._generator = programs.quadlet()
         self.parts = self.api = None
         self.restart_daemon()
 
@@ -50,10 +63,14 @@ class SimulatedHost:
             podman=self.podman,
             journal=standins.Journal(self.systemd),
             servers=standins.Servers(self.systemd),
-            units=Units(self.locations, store, self.systemd, programs.quadlet(), nvml.read),
+            units=Units(self.locations, store, self.systemd, self._generator, nvml.read),
             nvml=nvml,
             cdi_folders=[self.locations.runtime],
         )
+        if self._injector:
+            parts = self._injector.around(self.parts)
+            units = Units(self.locations, parts.store, parts.systemd, self._generator, nvml.read)
+            self.parts = replace(parts, units=units)
         self.operations = Operations(self.parts, HostLock())
         self.operations.recover()
         self.tidy()

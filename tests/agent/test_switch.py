@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import Future
 
 import pytest
 
@@ -8,14 +9,11 @@ from hostagent.agent.switch import DISRUPTIVE_STEPS
 from hostagent.findings import Failure, Refused
 from hostagent.host import unit_files
 from tests import samples
+from tests.injection import Killed
 from tests.machine.vm import free_port
 from tests.samples import codes
 
 STEPS = ["check", "stage", *(step for step in DISRUPTIVE_STEPS if step not in ("undo", "release", "trial"))]
-
-
-class Killed(BaseException):
-    pass
 
 
 def at_step(step, action):
@@ -27,48 +25,40 @@ def kill(_):
     raise Killed
 
 
-def test_the_steps_are_the_ones_that_these_tests_break(host):
-    events = []
-    host.ask("switch", "b", Progress(events.append))
-    assert [event["step"] for event in events if "step" in event] == ["resolve", *STEPS]
-    assert list(host.serving()) == ["b"]
-    host.assert_settled()
-
-
-@pytest.mark.parametrize("step", ["resolve", *STEPS, "undo"])
-@pytest.mark.parametrize("target", ["b", "a"])
-@pytest.mark.parametrize("power_cut", [False, True])
-def test_a_switch_killed_at_any_step_ends_in_one_of_two_states(host, step, target, power_cut):
-    before = host.serving()
-    host.write(**{target: {"args": ["--die" if step == "undo" else "--new"]}})
+@pytest.mark.parametrize(("step", "outcome"), [("stop", "rolled-back"), ("verify", "done")])
+def test_the_next_daemon_finishes_a_switch_only_if_its_server_has_started(host, step, outcome):
     with pytest.raises(Killed):
-        host.ask("switch", target, at_step(step, kill))
-    if power_cut:
-        host.systemd.reboot()
-        assert host.serving() == before
+        host.ask("switch", "b", at_step(step, kill))
     host.restart_daemon()
-
-    (record,) = host.parts.store.history(1)
-    is_finished = step in ("verify", "commit") and not power_cut
-    assert (record.outcome == "done") == is_finished
-    assert host.serving() == ({target: record.revision} if is_finished else before)
+    assert host.parts.store.history(1)[0].outcome == outcome
     host.assert_settled()
 
 
-@pytest.mark.parametrize("target", ["b", "a"])
-def test_a_power_cut_between_the_commit_and_the_unit_files_ends_with_the_committed_revision(host, target):
-    host.write(**{target: {"args": ["--new"]}})
-    with pytest.raises(Killed):
-        host.ask(
-            "switch",
-            target,
-            at_step("commit", lambda _: setattr(host.parts.units, "sync", lambda: kill(None))),
-        )
-    host.systemd.reboot()
-    host.restart_daemon()
-    (record,) = host.parts.store.history(1)
-    assert (record.outcome, host.serving()) == ("done", {target: record.revision})
+def test_a_job_that_never_ends_does_not_hold_the_host(host, monkeypatch):
+    monkeypatch.setattr("hostagent.agent.units.STOP_DEADLINE_S", 0.01)
+    stop, stuck = host.systemd.stop, iter([Future()])
+    host.systemd.stop = lambda unit: next(stuck, None) or stop(unit)
+    result = host.ask("switch", "b")
+    assert (result["outcome"], codes(result)) == ("rolled-back", ["systemd-error"])
     host.assert_settled()
+
+
+def test_weights_that_are_not_in_memory_are_read_while_the_old_model_serves(host, monkeypatch):
+    def steps_to(name):
+        events = []
+        host.ask("switch", name, Progress(events.append))
+        return [it.get("step") or it.get("done_bytes") for it in events]
+
+    def missing(*_):
+        raise BlockingIOError
+
+    monkeypatch.setattr(os, "preadv", lambda *_: 1)
+    assert "read" not in steps_to("b")
+    monkeypatch.setattr(os, "preadv", missing)
+    steps = steps_to("a")
+    assert steps.index("read") < steps.index(host.model.stat().st_size) < steps.index("stop")
+    monkeypatch.setattr("hostagent.host.page_cache.USABLE_SHARE", 0)
+    assert "read" not in steps_to("b")
 
 
 @pytest.mark.parametrize("step", STEPS[:-1])

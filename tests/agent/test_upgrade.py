@@ -15,16 +15,13 @@ from hostagent.agent.watch.watcher import Watcher
 from hostagent.bench.endpoint import Endpoint
 from tests import samples
 from tests.checkpoints import known_model, write_checkpoint
+from tests.injection import Killed
 from tests.running import vllm_standin
 from tests.samples import codes
 from tests.standins import vllm
 
 TAG = "docker.io/vllm/vllm-openai:nightly"
 QUICK = {"repeats": 3, "output_tokens": 4, "skip_tasks": ["code"]}
-
-
-class Killed(BaseException):
-    pass
 
 
 @pytest.fixture

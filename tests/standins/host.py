@@ -47,6 +47,7 @@ class Systemd:
         self.loaded = {}
         self.running = _Running(locations.runtime)
         self.sockets = set()
+        self.together = []
         self.wants = locations.own_units / "sockets.target.wants"
         self.started_at = 1.0
         self.logs = {}
@@ -63,6 +64,7 @@ class Systemd:
         for path in self.folders[1].glob("*"):
             path.unlink()
         self.reload()
+        self.sockets = {link.name for link in self.wants.glob("*")}
         for unit, (_, text) in self.loaded.items():
             if "WantedBy=" in text:
                 self.start(unit)
@@ -80,6 +82,7 @@ class Systemd:
             self.logs[unit] = [f"error: invalid argument: --die ({unit})"]
             return _finished("failed")
         self.running.setdefault(unit, text)
+        self.together.append(set(self.running))
         return _finished("done")
 
     def stop(self, unit):

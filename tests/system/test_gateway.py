@@ -36,7 +36,7 @@ def test_sixteen_streaming_clients_lose_nothing_through_switches_that_work_and_f
             else:
                 result = fronted.hostagent("switch", "one" if fronted.active() == ["two"] else "two")
             assert not {"requests-cut", "requests-turned-away"} & set(codes(result))
-        fronted.run("systemctl kill --signal=KILL hostagent; sleep 2")
+        fronted.run("systemctl kill --signal=KILL hostagent; sleep 2; hostagent status")
     print(f"{switches} switches: {dict(clients.answers)}, {len(clients.failures)} failed")
     assert clients.failures == []
     assert set(clients.answers) == {"one", "two"}
