@@ -45,6 +45,8 @@ class Units:
         self._trials = UnitFolder(locations.trial_quadlets)
         # An earlier daemon may have died between a write and its reload.
         self._needs_reload = True
+        self._written: dict[str, object] = {}
+        self._unpulled: tuple[Configuration, dict[str, Revision]] | None = None
         self.findings: tuple[Finding, ...] = ()
 
     def states(self) -> dict[str, UnitState]:
@@ -105,9 +107,15 @@ class Units:
             trial = None
         neighbours = _neighbours({**wanted, trial.profile: trial} if trial else wanted)
         at_boot = self._boot_choices(configuration)
-        findings = [
-            _foreign(self._lasting.file(name), name) for name in wanted if self._lasting.is_foreign(name)
-        ]
+        company = hash(frozenset(neighbours.items()))
+
+        def inputs(name: str) -> object:
+            return wanted[name].id, company, wanted[name].id in at_boot, self._lasting.stamp(name)
+
+        # Each unit names all the others, so rendering them all at every switch would take the square.
+        outdated = [name for name in wanted if self._written.get(name) != inputs(name)]
+        foreign = {name for name in outdated if self._lasting.is_foreign(name)}
+        findings = [_foreign(self._lasting.file(name), name) for name in sorted(foreign)]
 
         def put(folder: UnitFolder, profile: str, text: str | None) -> bool:
             try:
@@ -123,9 +131,11 @@ class Units:
         # The new boot choice goes first: two choices still boot one model, and none would boot nothing.
         unwritten = {
             name
-            for name in sorted(wanted, key=lambda name: wanted[name].id not in at_boot)
+            for name in sorted(outdated, key=lambda name: wanted[name].id not in at_boot)
             if not put(self._lasting, name, self._render(wanted[name], neighbours, at_boot))
         }
+        self._written = {name: it for name, it in self._written.items() if name in wanted}
+        self._written |= {name: inputs(name) for name in {*outdated} - unwritten - foreign}
         if configuration.host:
             for name in {*self._lasting.profiles(), *self._store.units()} - wanted.keys():
                 self._retire(name, put(self._lasting, name, None))
@@ -178,13 +188,16 @@ class Units:
         if not configuration.host:
             return pulled
         wanted = {name: revision for name, revision in pulled.items() if name in kept}
-        for name in configuration.profiles.keys() - wanted.keys():
+        if not self._unpulled or self._unpulled[0] is not configuration:
+            self._unpulled = configuration, {}
+        built = self._unpulled[1]
+        for name in configuration.profiles.keys() - wanted.keys() - built.keys():
             # `check` and `switch` report a profile that has no revision.
             with contextlib.suppress(Invalid):
-                wanted[name] = revisions.build(
+                built[name] = revisions.build(
                     name, configuration.profiles[name], configuration.host, self._read_gpus
                 )
-        return wanted
+        return built | wanted
 
     def _boot_choices(self, configuration: Configuration) -> set[str]:
         host, committed = configuration.host, self._store.committed()

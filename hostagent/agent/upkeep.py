@@ -1,8 +1,6 @@
 """Between operations: recovers an interrupted switch, and follows changes to the configuration."""
 
-import os
 import threading
-from pathlib import Path
 from typing import Any
 
 import structlog
@@ -11,7 +9,7 @@ from hostagent.agent.lock import HostLock
 from hostagent.agent.operations import Operations
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Progress, as_failure
-from hostagent.config.folder import load_host
+from hostagent.config.folder import fingerprint, load_host
 from hostagent.config.host import Metrics
 from hostagent.findings import Failure
 from hostagent.host.unit_files import install_wait_ready
@@ -35,11 +33,11 @@ class Upkeep:
 
     def _run(self, has_lock: threading.Event) -> None:
         while True:
-            seen = _fingerprint(self._parts.locations.config)
+            seen = fingerprint(self._parts.locations.config)
             self._wanted.clear()
             is_tidy = self.tidy(has_lock)
             while not self._wanted.wait(LOOK_INTERVAL_S if is_tidy else RETRY_INTERVAL_S):
-                if not is_tidy or _fingerprint(self._parts.locations.config) != seen:
+                if not is_tidy or fingerprint(self._parts.locations.config) != seen:
                     break
 
     def tidy(self, has_lock: threading.Event) -> bool:
@@ -76,14 +74,3 @@ class Upkeep:
             except OSError as error:
                 message = f"Can't serve metrics on port {host.metrics.port}: {error.strerror}."
                 raise Failure.of("port-taken", message, "Change metrics.port in host.yaml.") from error
-
-
-def _fingerprint(folder: Path) -> object:
-    try:
-        with os.scandir(folder) as entries:
-            return {
-                entry.name: entry.is_file() and (entry.stat().st_ino, entry.stat().st_ctime_ns)
-                for entry in entries
-            }
-    except OSError:
-        return None

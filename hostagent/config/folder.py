@@ -1,6 +1,8 @@
 """A configuration folder, with every error in it. A broken profile spoils only itself."""
 
 import functools
+import os
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -16,6 +18,7 @@ from hostagent.config.settings import Settings, Validated, validate
 from hostagent.findings import Finding, Invalid, suggest
 
 MAX_PROFILES = 1000
+SETTLED_NS = 2 * 10**9
 
 
 class Mistake(NamedTuple):
@@ -70,7 +73,30 @@ class Configuration:
 
 
 def load(folder: Path, review: Review) -> Configuration:
-    folder = folder.absolute()
+    """A switch asks several times, so a folder that hasn't changed isn't read again."""
+    state = fingerprint(folder)
+    # Two writes within one tick of the file system's clock would look like one.
+    if state is None or any(abs(time.time_ns() - changed_ns) < SETTLED_NS for *_, changed_ns in state):
+        return _load(folder.absolute(), review)
+    return _load_settled(folder.absolute(), review, state)
+
+
+def fingerprint(folder: Path) -> frozenset[tuple[str, int, int]] | None:
+    """Changes when any file in it does."""
+    try:
+        with os.scandir(folder) as entries:
+            found = ((it.name, it.stat(follow_symlinks=it.is_file())) for it in entries)
+            return frozenset((name, status.st_ino, status.st_ctime_ns) for name, status in found)
+    except OSError:
+        return None
+
+
+@functools.lru_cache(maxsize=1)
+def _load_settled(folder: Path, review: Review, _state: object) -> Configuration:
+    return _load(folder, review)
+
+
+def _load(folder: Path, review: Review) -> Configuration:
     try:
         files = _files_by_name(folder)
     except Invalid as error:
@@ -97,8 +123,9 @@ def load(folder: Path, review: Review) -> Configuration:
 def load_host(folder: Path) -> Host | None:
     """Without reading the profiles."""
     try:
-        return _load_host(_files_by_name(folder.absolute()).get("host", []), ())[0]
-    except Invalid:
+        names = sorted(name for name in os.listdir(folder) if name.lower() in ("host.yaml", "host.yml"))  # noqa: PTH208
+        return _load_host([folder.absolute() / name for name in names], ())[0]
+    except OSError:
         return None
 
 
@@ -149,7 +176,7 @@ def _load_file(kind: type[S], name: str, paths: list[Path]) -> Validated[S]:
 
 @functools.lru_cache(maxsize=2 * MAX_PROFILES)
 def _parse(kind: type[Settings], path: Path, content: bytes) -> Validated[Any]:
-    """Cached because the daemon reads the folder again for every request."""
+    """Cached so that an edit of one file costs the daemon only that one."""
     return validate(kind, document.parse(path, content))
 
 

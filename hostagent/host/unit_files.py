@@ -1,6 +1,7 @@
 """Quadlet files on disk. Only files that start with hostagent's marker are ever changed."""
 
 import os
+import re
 import subprocess
 import tempfile
 from importlib import resources
@@ -32,11 +33,20 @@ class UnitFolder:
             return None
         return text if text.startswith(quadlet.MARKER) and not file.is_symlink() else None
 
+    def stamp(self, profile: str) -> tuple[int, int, int] | None:
+        """Changes when the file does."""
+        try:
+            status = os.lstat(f"{self.path}/{quadlet.file_name(profile)}")
+        except OSError:
+            return None
+        return status.st_ino, status.st_ctime_ns, status.st_size
+
     def is_foreign(self, profile: str) -> bool:
         return os.path.lexists(self.file(profile)) and self.read(profile) is None
 
     def profiles(self) -> list[str]:
-        return [path.stem.partition("@")[2] for path in self.path.glob(quadlet.file_name("?*"))]
+        names = os.listdir(self.path) if self.path.is_dir() else []  # noqa: PTH208
+        return [found[1] for name in names if (found := re.fullmatch(quadlet.file_name("(.+)"), name))]
 
     def write(self, profile: str, text: str) -> bool:
         """Whether anything changed."""
