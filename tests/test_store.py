@@ -1,11 +1,12 @@
 import contextlib
 import sqlite3
+from dataclasses import replace
 
 import pytest
 
 from hostagent import store as storage
-from hostagent.findings import Failure
-from hostagent.records import Switch
+from hostagent.findings import Failure, Finding
+from hostagent.records import Key, Rejection, Switch
 from hostagent.store import Store
 from tests.samples import VLLM, revision_of
 
@@ -35,3 +36,51 @@ def test_history_is_bounded(tmp_path, monkeypatch):
         for _ in range(5):
             store.begin(Switch("stop", "main", None, "tester", 0))
         assert [switch.id for switch in store.history(10)] == [5, 4, 3]
+
+
+@pytest.mark.parametrize("damage", ["garbage", "a page", "deleted", "while open"])
+def test_a_corrupt_database_is_set_aside_and_what_runs_and_the_keys_are_kept(tmp_path, damage):
+    path, revision, key = tmp_path / "state.db", revision_of(VLLM), Key("ci", "0" * 64, 0, "tester")
+    with contextlib.closing(Store(path)) as store:
+        store.set_key(key)
+        store.commit(store.begin(Switch("switch", "main", "x", "tester", 0)), revision)
+    store = Store(path) if damage == "while open" else None
+
+    content = bytearray(path.read_bytes())
+    content[0 if damage == "garbage" else 4096 :] = b"\xff" * (len(content) - 4096)
+    path.unlink() if damage == "deleted" else path.write_bytes(content)
+    if store:
+        store._database.query("PRAGMA shrink_memory")
+        with pytest.raises(Failure, match="set aside"):
+            store.history(1)
+
+    with contextlib.closing(store or Store(path)) as store:
+        assert (store.committed(), store.units(), store.client_keys()) == (
+            {"main": revision},
+            {"x": revision},
+            [key],
+        )
+        assert store.history(1) == []
+        aside = [it.read_bytes() for it in tmp_path.glob("*.corrupt-*[0-9]")]
+        assert (aside, len(store.findings())) == (([], 0) if damage == "deleted" else ([content], 1))
+
+
+@pytest.mark.faults
+def test_a_year_of_use_leaves_it_no_larger_than_half_a_year(tmp_path):
+    """A hundred switches a day, each to a new revision, each with a measurement and a finding."""
+    base, sizes = revision_of(VLLM), []
+    with contextlib.closing(Store(tmp_path / "state.db")) as store:
+        store._database.query("PRAGMA synchronous = OFF")
+        for number in range(36_500):
+            revision = replace(base, args=(f"{number:05}",))
+            switch = store.begin(
+                Switch("switch", "main", "x", "tester", number, revision=revision.id, outcome="done")
+            )
+            store.update(switch, revision)
+            store.set_rejection("x", revision.id, Rejection(number, "slower"))
+            store.open_episode(revision.id, Finding("code", "message", "fix"), number, 0)
+            store.clear_episode(revision.id, number)
+            if number in (18_249, 36_499):
+                sizes += store._database.query("PRAGMA page_count")[0]
+        assert store.committed_before("main", None) == revision
+    assert sizes[1] <= sizes[0] * 1.05

@@ -134,8 +134,8 @@ class Sequence:
             for found in (serving, committed):
                 assert {name: it for name, it in found.items() if GROUPS[name] == record.group} == target
         elif record and "rollback-failed" in samples.codes(record.findings):
-            # Plain systemctl had started a server that gives no token, and it gives none now either.
-            assert "--mute" in host.parts.store.find_revision(record.previous_revision).args
+            # Plain systemctl had started a broken server, which is no better now.
+            assert {"--mute", "--die"} & set(host.parts.store.find_revision(record.previous_revision).args)
         else:
             assert committed == before[1]
             assert serving == before[0] or is_rebooted

@@ -1,6 +1,6 @@
 """systemd, Podman and servers in memory, so that the transaction can be broken at every step in a moment.
 
-They read the real unit files. What they assume is tested against the real parts in `tests/system`.
+They read the real unit files. `tests/contract.py` holds them and the real parts to the same cases.
 A server whose arguments have --die fails to start, and one with --mute starts but gives no token.
 """
 
@@ -47,6 +47,7 @@ class Systemd:
         self.loaded = {}
         self.running = _Running(locations.runtime)
         self.sockets = set()
+        self.retrying = set()
         self.together = []
         self.wants = locations.own_units / "sockets.target.wants"
         self.started_at = 1.0
@@ -61,6 +62,7 @@ class Systemd:
 
     def reboot(self):
         self.running.clear()
+        self.retrying.clear()
         for path in self.folders[1].glob("*"):
             path.unlink()
         self.reload()
@@ -77,10 +79,12 @@ class Systemd:
         if "RefuseManualStart=yes" in text:
             raise Failure.of("systemd-error", f"{unit} may not be started.", "")
         for rival in re.findall(r"Conflicts=(.*)", text):
-            self.running.pop(rival, None)
-        if any(mark in text for mark in ("--die", *self.broken)):
+            self.stop(rival)
+        if unit not in self.running and any(mark in text for mark in ("--die", *self.broken)):
             self.logs[unit] = [f"error: invalid argument: --die ({unit})"]
+            self.retrying.add(unit)
             return _finished("failed")
+        self.retrying.discard(unit)
         self.running.setdefault(unit, text)
         self.together.append(set(self.running))
         return _finished("done")
@@ -88,6 +92,7 @@ class Systemd:
     def stop(self, unit):
         self.running.pop(unit, None)
         self.sockets.discard(unit)
+        self.retrying.discard(unit)
         return _finished("done")
 
     def set_enabled(self, unit, is_enabled):
@@ -101,10 +106,9 @@ class Systemd:
         pass
 
     def states(self, pattern):
-        return {
-            unit: UnitState("active", "running")
-            for unit in fnmatch.filter([*self.running, *self.sockets], pattern)
-        }
+        states = dict.fromkeys(self.retrying, UnitState("activating", "auto-restart"))
+        states |= dict.fromkeys([*self.running, *self.sockets], UnitState("active", "running"))
+        return {unit: states[unit] for unit in fnmatch.filter(states, pattern)}
 
     def details(self, unit):
         path, _ = self.loaded.get(unit, (None, None))

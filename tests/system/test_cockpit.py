@@ -17,6 +17,10 @@ expect.set_options(timeout=120_000)
 @pytest.fixture
 def console(operator):
     """Logs a user in, and gives the page with the frame of ours."""
+    # The test machine has no nss-systemd, through which Cockpit would find these as dynamic users.
+    operator.run(
+        "for name in cockpit-{wsinstance,session}-socket; do id $name || useradd --system $name; done"
+    )
     operator.run("systemctl start cockpit.socket")
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
     with operator.machine.tunnel(9090) as port, sync_playwright() as playwright:

@@ -1,0 +1,180 @@
+"""The gateway against a direct connection, LiteLLM and llama-server's router mode, in one run."""
+
+import asyncio
+import collections
+import contextlib
+import json
+import os
+import re
+import resource
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import aiohttp
+import yaml
+from aiohttp import web
+
+from benchmarks.figures import show, show_ratio
+from tests import samples
+from tests.gateway_process import gateway_process
+from tests.machine import programs
+from tests.machine.smollm import smollm
+from tests.machine.tiny import write_tiny
+from tests.machine.vm import free_port
+from tests.running import listening, litellm
+from tests.simulated_host import SimulatedHost
+
+THROUGHPUT_ROUNDS, THROUGHPUT_CLIENTS, THROUGHPUT_TOKENS = 12, 4, 16
+LATENCY_ROUNDS, LATENCY_REQUESTS = 10, 30
+OPEN_STREAMS = 1000
+
+
+async def stream(session, url, tokens):
+    """Seconds to the first token."""
+    body = {
+        **{"model": "m", "messages": [{"role": "user", "content": "Count."}], "max_tokens": tokens},
+        **{
+            "stream": True,
+            "temperature": 0,
+            "ignore_eos": True,
+            "grammar": "root ::= [a-z]+" if tokens == 1 else "",
+        },
+    }
+    began, arrivals = time.perf_counter(), []
+    async with session.post(f"{url}/v1/chat/completions", json=body) as response:
+        assert response.status == 200, await response.text()
+        async for line in response.content:
+            if line.startswith(b"data: {") and any(
+                it["delta"].get("content") for it in json.loads(line[6:])["choices"]
+            ):
+                arrivals.append(time.perf_counter())
+    assert len(arrivals) > tokens * 0.7
+    return arrivals[0] - began
+
+
+async def tokens_a_second(session, url):
+    began = time.perf_counter()
+    await asyncio.gather(*(stream(session, url, THROUGHPUT_TOKENS) for _ in range(THROUGHPUT_CLIENTS)))
+    return THROUGHPUT_CLIENTS * THROUGHPUT_TOKENS / (time.perf_counter() - began)
+
+
+async def first_token_ms(session, url):
+    return 1000 * median([await stream(session, url, 1) for _ in range(LATENCY_REQUESTS)])
+
+
+async def in_turns(measure, urls, rounds):
+    found, names = collections.defaultdict(list), list(urls)
+    async with aiohttp.ClientSession(headers={"Authorization": "Bearer sk-master"}) as session:
+        for number in range(-1, rounds):
+            for name in names[number % len(names) :] + names[: number % len(names)]:
+                value = await measure(session, urls[name])
+                found[name] += [value] * (number >= 0)
+    return found
+
+
+async def memory_with_open_streams(port, url, pid):
+    """No real server holds this many here, so these come from one that only sends a token a second."""
+
+    async def endless(request):
+        await (response := web.StreamResponse()).prepare(request)
+        while True:
+            await response.write(b'data: {"choices": [{"delta": {"content": "word"}}]}\n\n')
+            await asyncio.sleep(1)
+
+    async def read(response, lines):
+        return [await response.content.readline() for _ in range(lines)]
+
+    server = await asyncio.get_running_loop().create_server(
+        web.Server(endless, handler_cancellation=True), "127.0.0.1", port, backlog=4096
+    )
+    body = {"model": "active", "messages": [{"role": "user", "content": "word " * 1600}]}
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        responses = await asyncio.gather(
+            *(session.post(f"{url}/v1/chat/completions", json=body) for _ in range(OPEN_STREAMS))
+        )
+        assert all(
+            lines[-2].startswith(b"data:")
+            for lines in await asyncio.gather(*(read(it, 20) for it in responses))
+        )
+    server.close()
+    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / 1e6
+
+
+@contextlib.contextmanager
+def servers(model, port, router_port, folder):
+    # One thread, so that the proxy and the clients have the other core.
+    options = ["-c", "2048", "-np", str(THROUGHPUT_CLIENTS), "-t", "1", "--chat-template", "chatml"]
+    (folder / "m.gguf").unlink(missing_ok=True)
+    (folder / "m.gguf").symlink_to(model)
+    program, variables = (
+        programs.llama("server"),
+        {**os.environ, "MKL_NUM_THREADS": "1", "LLAMA_CACHE": str(folder)},
+    )
+    with (
+        listening(
+            [program, "-m", model, "--port", str(port), *options],
+            f"http://127.0.0.1:{port}/health",
+            env=variables,
+        ),
+        listening(
+            [program, "--models-dir", folder, "--port", str(router_port), *options],
+            f"http://127.0.0.1:{router_port}/health",
+            env=variables,
+        ),
+    ):
+        yield
+
+
+def main(folder):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    for variable in ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_RUNTIME_DIR"):
+        os.environ[variable] = str(folder)
+    for name in ("hostagent", "router"):
+        (folder / name).mkdir()
+    host, port, router_port = SimulatedHost(), free_port(), free_port()
+    host.write(m={"served_name": "m"})
+    samples.write(host.folder, host={"port": host.port, "gateway": {"server_port": port}})
+    host.ask("switch", "m")
+    direct = f"http://127.0.0.1:{port}"
+    entry = {
+        "model_name": "m",
+        "litellm_params": {"model": "openai/m", "api_base": f"{direct}/v1", "api_key": "none"},
+    }
+    (folder / "litellm.yaml").write_text(yaml.safe_dump({"model_list": [entry]}))
+
+    with gateway_process("main", host.port) as gateway, litellm(folder / "litellm.yaml") as proxy:
+        urls = {
+            "direct": direct,
+            "gateway": f"http://127.0.0.1:{host.port}",
+            "LiteLLM": proxy,
+            "router": f"http://127.0.0.1:{router_port}",
+        }
+        with servers(smollm(), port, router_port, folder / "router"):
+            speeds = asyncio.run(in_turns(tokens_a_second, urls, THROUGHPUT_ROUNDS))
+        with servers(write_tiny(folder / "tiny.gguf"), port, router_port, folder / "router"):
+            firsts = asyncio.run(in_turns(first_token_ms, urls, LATENCY_ROUNDS))
+        peak_mb = asyncio.run(memory_with_open_streams(port, urls["gateway"], gateway.pid))
+
+    print(f"Tokens a second, SmolLM2, {THROUGHPUT_CLIENTS} clients: median (range)")
+    for name, values in speeds.items():
+        show(name, values)
+    show_ratio("gateway against direct", speeds["gateway"], speeds["direct"], least=0.98)
+    print("Milliseconds added to the first token, on a generated model")
+    added = {
+        name: [ours - own for ours, own in zip(values, firsts["direct"], strict=True)]
+        for name, values in firsts.items()
+    }
+    for name, values in (added | {"direct": firsts["direct"]}).items():
+        show("(direct takes)" if name == "direct" else name, values)
+    show_ratio("gateway against LiteLLM", added["gateway"], added["LiteLLM"], most=0.2)
+    print(
+        f"{OPEN_STREAMS} open streams: {peak_mb:.0f} MB at the peak  target 150: "
+        f"{'met' if peak_mb < 150 else 'MISSED'}"
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
