@@ -25,6 +25,7 @@ from tests.machine.tiny import write_tiny
 from tests.machine.vm import free_port
 from tests.running import listening, litellm
 from tests.simulated_host import SimulatedHost
+from tests.xdg import empty_folders
 
 THROUGHPUT_ROUNDS, THROUGHPUT_CLIENTS, THROUGHPUT_TOKENS = 12, 4, 16
 LATENCY_ROUNDS, LATENCY_REQUESTS = 10, 30
@@ -129,10 +130,8 @@ def servers(model, port, router_port, folder):
 
 def main(folder):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    for variable in ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_RUNTIME_DIR"):
-        os.environ[variable] = str(folder)
-    for name in ("hostagent", "router"):
-        (folder / name).mkdir()
+    empty_folders(folder, os.environ.__setitem__)
+    (folder / "router").mkdir()
     host, port, router_port = SimulatedHost(), free_port(), free_port()
     host.write(m={"served_name": "m"})
     samples.write(host.folder, host={"port": host.port, "gateway": {"server_port": port}})

@@ -25,6 +25,7 @@ from tests.machine.operator import Operator, llama
 from tests.machine.vm import Machine
 from tests.simulated_host import SimulatedHost
 from tests.standins import nvml
+from tests.xdg import empty_folders
 
 ROUNDS = 4
 COMMAND_ROUNDS = 40
@@ -36,9 +37,7 @@ GUEST_PARTS = ["switches", "starts", "swaps", "cold", "profiles"]
 def native():
     """The daemon's own threads, with real pynvml and SQLite, on the stand-ins for systemd and Podman."""
     with tempfile.TemporaryDirectory() as folder:
-        for variable in ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_RUNTIME_DIR"):
-            os.environ[variable] = folder
-        Path(folder, "hostagent").mkdir()
+        empty_folders(Path(folder), os.environ.__setitem__)
         Path(os.environ.setdefault("STANDIN_NVML", f"{folder}/nvml")).write_text(EIGHT_GPUS)
         ctypes.CDLL(nvml.library())
         host = SimulatedHost()

@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from hostagent.cli import main
 from tests.standins import nvml
+from tests.xdg import empty_folders
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
@@ -18,11 +19,7 @@ structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """An empty configuration folder. Everything that `hostagent --user` looks at is beside it."""
-    for variable, name in (("CONFIG_HOME", "c"), ("STATE_HOME", "s"), ("RUNTIME_DIR", "r")):
-        (tmp_path / name).mkdir()
-        monkeypatch.setenv(f"XDG_{variable}", str(tmp_path / name))
-    (path := tmp_path / "c/hostagent").mkdir()
-    return path
+    return empty_folders(tmp_path, monkeypatch.setenv)
 
 
 @pytest.fixture

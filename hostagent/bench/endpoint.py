@@ -23,6 +23,7 @@ Json = dict[str, Any]
 
 class RequestFailed(Failure):
     status: int | None = None
+    cause = ""
 
 
 @dataclass(frozen=True)
@@ -70,11 +71,14 @@ class Endpoint:
                 raise self._failed("it lists no model")
             return models
 
+    def fetch(self, path: str, body: Json | None = None, timeout_s: float | None = None) -> bytes:
+        with self._response(path, body, timeout_s) as response:
+            return response.read(MAX_ANSWER_BYTES)
+
     def page(self, path: str) -> str | None:
         """None where the server doesn't have it."""
         try:
-            with self._response(path) as response:
-                return response.read(MAX_ANSWER_BYTES).decode(errors="replace")
+            return self.fetch(path).decode(errors="replace")
         except RequestFailed:
             return None
 
@@ -129,12 +133,14 @@ class Endpoint:
                 yield event
 
     @contextlib.contextmanager
-    def _response(self, path: str, body: Json | None = None) -> Iterator[http.client.HTTPResponse]:
+    def _response(
+        self, path: str, body: Json | None = None, timeout_s: float | None = None
+    ) -> Iterator[http.client.HTTPResponse]:
         """Whatever goes wrong while the caller reads the answer is this request's failure too."""
         self.check()
         parts = urlsplit(self.url)
         kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        connection = kind(parts.netloc, timeout=SILENCE_S if body else 30)
+        connection = kind(parts.netloc, timeout=timeout_s or (SILENCE_S if body else 30))
         headers = {"Content-Type": "application/json"}
         if self.api_key:
             headers["Authorization"] = f"Bearer {self.api_key}"
@@ -143,7 +149,7 @@ class Endpoint:
             connection.request(
                 "POST" if body else "GET", base + path, json.dumps(body) if body else None, headers
             )
-            if (response := connection.getresponse()).status != 200:
+            if (response := connection.getresponse()).status // 100 != 2:
                 failure = self._failed(f"{response.status} {response.read(2000).decode(errors='replace')}")
                 failure.status = response.status
                 raise failure
@@ -157,9 +163,11 @@ class Endpoint:
 
     def _failed(self, cause: str) -> RequestFailed:
         cause = clean(cause.replace(self.api_key or "\0", "[secret]"))[:300]
-        return RequestFailed.of(
+        failure = RequestFailed.of(
             "request-failed", f"A request to {self.url} failed: {cause}", "See the server's log."
         )
+        failure.cause = cause
+        return failure
 
 
 def metric(page: str, name: str) -> float | None:

@@ -11,11 +11,10 @@ from statistics import fmean
 from hostagent.bench import prompts
 from hostagent.bench.endpoint import Endpoint, RequestFailed, Timing, metric
 from hostagent.bench.results import FORMAT, Point, Result
+from hostagent.config.defaults import DEFAULT_OUTPUT_TOKENS, DEFAULT_REPEATS
 from hostagent.findings import Finding, Invalid
 from hostagent.runtimes import RUNTIMES
 
-DEFAULT_REPEATS = 6
-DEFAULT_OUTPUT_TOKENS = 128
 SHORTEST_CONTEXT = 1024
 # A prompt's length is known only afterwards, so it aims a little short.
 FILL = 0.96

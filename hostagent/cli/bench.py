@@ -17,6 +17,7 @@ from hostagent.cli.client import Json
 from hostagent.cli.completion import profile_argument
 from hostagent.cli.follow import follow
 from hostagent.cli.session import Session, command
+from hostagent.config.defaults import DEFAULT_OUTPUT_TOKENS, DEFAULT_REPEATS
 from hostagent.exits import Exit
 from hostagent.findings import Invalid
 
@@ -45,8 +46,16 @@ def bench() -> None:
 @url_option
 @model_option
 @click.option("--contexts", metavar="1k,16k,…", help="[default: from 1k up to the server's context]")
-@click.option("--repeats", type=click.IntRange(1, 1000), metavar="N", default=6, show_default=True)
-@click.option("--output-tokens", type=click.IntRange(2, 8192), metavar="N", default=128, show_default=True)
+@click.option(
+    "--repeats", type=click.IntRange(1, 1000), metavar="N", default=DEFAULT_REPEATS, show_default=True
+)
+@click.option(
+    "--output-tokens",
+    type=click.IntRange(2, 8192),
+    metavar="N",
+    default=DEFAULT_OUTPUT_TOKENS,
+    show_default=True,
+)
 @click.option("--concurrency", type=click.IntRange(1, 256), metavar="N", default=1, help="Requests at once.")
 @click.option("--budget", metavar="10m", help="Stop after this long, and keep what was measured.")
 @click.option("--vary", metavar="KEY=A,B", help="Try each value in turn, and restore what ran before.")

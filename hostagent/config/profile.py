@@ -9,6 +9,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo
 
 from hostagent.config import values
+from hostagent.config.defaults import DEFAULT_OUTPUT_TOKENS, DEFAULT_REPEATS
 from hostagent.config.host import MAIN_GROUP
 from hostagent.config.settings import Settings
 from hostagent.config.values import BadValue, quoted, scalar
@@ -126,8 +127,8 @@ class UpgradeSettings(Settings):
     max_capacity_loss: values.Loss = 0.05
     when_unsure: Annotated[str, scalar(values.choice("rollback", "keep"))] = "rollback"
     contexts: tuple[values.Tokens, ...] = ()
-    repeats: Annotated[int, scalar(values.whole_number(1, 1000))] = 6
-    output_tokens: Annotated[int, scalar(values.whole_number(2, 8192))] = 128
+    repeats: Annotated[int, scalar(values.whole_number(1, 1000))] = DEFAULT_REPEATS
+    output_tokens: Annotated[int, scalar(values.whole_number(2, 8192))] = DEFAULT_OUTPUT_TOKENS
     skip_tasks: tuple[values.Name, ...] = ()
 
 

@@ -9,9 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hostagent.runtimes.causes import clean
-
-# A start's facts are at the head of its log, and the cause of its death at the tail.
-MAX_LINES = 5000
+from hostagent.runtimes.diagnosis import KEPT_LINES
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Journal:
 
     def run_log(self, invocation: str) -> list[str]:
         """The end of one run's log, with systemd's own remarks. Nothing where it can't be read."""
-        return self._head([f"--lines={MAX_LINES}", *_matches(invocation)])
+        return self._head([f"--lines={KEPT_LINES}", *_matches(invocation)])
 
     def start_log(self, invocation: str) -> list[str]:
         """The beginning of one run's log."""
@@ -55,7 +53,7 @@ class Journal:
                 [*self._command, "--output=cat", *arguments], stdout=subprocess.PIPE
             ) as process:
                 assert process.stdout
-                lines = list(itertools.islice(process.stdout, MAX_LINES))
+                lines = list(itertools.islice(process.stdout, KEPT_LINES))
                 process.kill()
         except OSError:
             return []

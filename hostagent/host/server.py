@@ -1,22 +1,18 @@
 """Asks a running server whether it works."""
 
-import http.client
 import json
 from typing import Any
 
-from hostagent.bench.endpoint import metric
+from hostagent.bench.endpoint import Endpoint, RequestFailed, metric
 from hostagent.findings import Failure
 from hostagent.revision import Revision
 from hostagent.runtimes.base import ActivityMetrics
-from hostagent.runtimes.causes import clean
-from hostagent.sizes import MIB
 
 HEALTH_TIMEOUT_S = 3
 # A first request may still compile kernels.
 FIRST_TOKEN_TIMEOUT_S = 180
 # llama-server answers 500 if its only token is half a character, so this invites an English word.
 PROMPT = "The"
-MAX_ANSWER_BYTES = 4 * MIB
 
 
 class Servers:
@@ -29,14 +25,11 @@ class Servers:
 
     def is_answering(self, url: str) -> bool:
         """Where the health path isn't known: any answer will do, but 503 means that it still loads."""
-        connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=HEALTH_TIMEOUT_S)
         try:
-            connection.request("GET", "/health")
-            return connection.getresponse().status != 503
-        except (OSError, http.client.HTTPException):
-            return False
-        finally:
-            connection.close()
+            Endpoint(url).fetch("/health", timeout_s=HEALTH_TIMEOUT_S)
+        except RequestFailed as failure:
+            return failure.status not in (None, 503)
+        return True
 
     def activity(
         self, revision: Revision, metrics: ActivityMetrics, api_key: str | None
@@ -78,25 +71,10 @@ def _request(
     body: dict[str, Any] | None = None,
     timeout_s: float = FIRST_TOKEN_TIMEOUT_S,
 ) -> bytes:
-    headers = {"Content-Type": "application/json"}
-    if api_key:
-        headers["Authorization"] = f"Bearer {api_key}"
-    connection = http.client.HTTPConnection(revision.local_address, revision.port, timeout=timeout_s)
     try:
-        connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
-        response = connection.getresponse()
-        answer = response.read(MAX_ANSWER_BYTES)
-    except (OSError, http.client.HTTPException) as error:
-        raise _no_answer(revision, f"{path} failed: {error or type(error).__name__}") from error
-    except ValueError:
-        # This error would quote the key.
-        raise _no_answer(revision, "its API key can't be sent in a header") from None
-    finally:
-        connection.close()
-    if not 200 <= response.status < 300:
-        excerpt = clean(answer.decode(errors="replace").replace(api_key or "\0", "[secret]"))[:300]
-        raise _no_answer(revision, f"{path} gave {response.status} {excerpt}")
-    return answer
+        return Endpoint(revision.server_url, api_key).fetch(path, body, timeout_s)
+    except RequestFailed as failure:
+        raise _no_answer(revision, f"{path} failed: {failure.cause}") from failure
 
 
 def _no_answer(revision: Revision, cause: str) -> Failure:

@@ -50,8 +50,7 @@ class Ledger:
     @property
     def beyond_bytes(self) -> int:
         """What servers take on top of their claims."""
-        places = ((claim.demand, claim.demand.place_on(self.card)) for claim in self.claims if claim.demand)
-        allowances = (demand.allowance(place) for demand, place in places if place is not None)
+        allowances = (claim.demand.allowance_on(self.card) for claim in self.claims if claim.demand)
         return sum(allowance.beyond_bytes for allowance in allowances if allowance)
 
 
@@ -102,8 +101,7 @@ class Budget:
             if card.is_named(it.gpu)
         ]
         # Reserved processes are among the unmanaged ones, and a desktop fits in what a server leaves free.
-        demands = ((it.demand, it.demand.place_on(card)) for it in profiles if it.demand)
-        allowances = [demand.allowance(place) for demand, place in demands if place is not None]
+        allowances = (it.demand.allowance_on(card) for it in profiles if it.demand)
         absorbed = self.reserved_bytes(card) + sum(it.yielding_bytes for it in allowances if it)
         if (excess := (card.used_by(None) or 0) - absorbed) > 0:
             names = sorted({process.name for process in card.processes or () if process.profile is None})

@@ -71,6 +71,9 @@ class Demand:
     def place_on(self, card: Card) -> int | None:
         return next((place for place, own in enumerate(self.cards) if own is card), None)
 
+    def allowance_on(self, card: Card) -> Allowance | None:
+        return None if (place := self.place_on(card)) is None else self.allowance(place)
+
     def claim_on(self, card: Card) -> Figure | None:
         place = self.place_on(card)
         return Figure() if place is None else self.claim(place)

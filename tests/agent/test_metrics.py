@@ -81,9 +81,10 @@ def test_promtool_passes_the_rules_and_the_page_and_prometheus_scrapes_it(port, 
     (tmp_path / "prometheus.yml").write_text(
         json.dumps({"scrape_configs": [job], "rule_files": [str(RULES)]})
     )
+    own = ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]
     address = f"127.0.0.1:{free_port()}"
     with listening(
-        [programs.prometheus("prometheus"), f"--web.listen-address={address}"],
+        [programs.prometheus("prometheus"), *own, f"--web.listen-address={address}"],
         f"http://{address}/-/ready",
         cwd=tmp_path,
     ):

@@ -173,6 +173,7 @@ while True:
 def test_twenty_switches_at_once_take_turns(host):
     body = """'{"profile": "%s", "wait": %s}'"""
     request = f"curl -s --unix-socket /run/hostagent.sock x/v1/switch -d {body}"
+    lines = [
         request % ("ab"[number % 2], json.dumps(number < 8)) + f" | tail -1 > /run/result{number} &"
         for number in range(20)
     ]

@@ -14,7 +14,8 @@ from hostagent.agent.upgrade import prune
 from hostagent.agent.upgrade.measuring import Measurer
 from hostagent.agent.upgrade.upgrade import Upgrade
 from hostagent.bench import results
-from hostagent.bench.sweep import DEFAULT_OUTPUT_TOKENS, DEFAULT_REPEATS, Settings
+from hostagent.bench.sweep import Settings
+from hostagent.config.defaults import DEFAULT_OUTPUT_TOKENS, DEFAULT_REPEATS
 from hostagent.config.host import MAIN_GROUP
 from hostagent.config.values import MAX_TOKENS
 from hostagent.exits import Exit

@@ -145,11 +145,8 @@ def _card_memory(card: Card, scene: Scene) -> Observations:
         fix = "End that process, or else reset the GPU or reboot."
         yield Sighting(Finding("memory-left-behind", message, fix, "warning"), subject, looks_to_open=6)
 
-    places = ((it.demand, it.demand.place_on(card)) for it in scene.servers)
     # A server that takes a fixed share fills the card on purpose.
-    is_filled_on_purpose = not has_stranger and any(
-        demand.allowance(place) for demand, place in places if place is not None
-    )
+    is_filled_on_purpose = not has_stranger and any(it.demand.allowance_on(card) for it in scene.servers)
     if (free := card.total_bytes - card.used_bytes) < scene.headroom.bytes_of(
         card.total_bytes
     ) and not is_filled_on_purpose:
