@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hostagent import locations
-from hostagent.agent.api import Api
+from hostagent.agent.api import control_server
 from hostagent.agent.lock import HostLock
 from hostagent.agent.operations import Operations, SwitchRequest
 from hostagent.agent.parts import Parts
@@ -82,7 +82,7 @@ class SimulatedHost:
 
     def listen(self):
         listener = socket.create_server(str(self.locations.control_socket), family=socket.AF_UNIX)
-        self.api = Api(listener, self.operations, on_change=lambda: None)
+        self.api = control_server(listener, self.operations, on_change=lambda: None)
         threading.Thread(target=self.api.serve_forever, args=(0.01,), daemon=True).start()
 
     def close(self):

@@ -104,11 +104,12 @@ def test_every_finding_is_in_the_manual_and_every_refusal_has_a_fix():
     assert len(codes) > 150 and {code for code in codes if f"`{code}`" not in MANUAL} == set()
 
 
-def test_the_routes_are_the_documented_ones():
-    source = (CHECKOUT / "hostagent/agent/api.py").read_text().partition("class _StartHandler")[0]
-    served = {re.sub(r"\(.*?\)", "*", it) for it in re.findall(r' r?"(/v1/[^"]*)":', source)}
-    served |= {f"/v1/{name}" for name in re.findall(r'"(\w+)": \(\w*Request,', source)}
-    assert served == {re.sub(r"[A-Z]+", "*", it) for it in re.findall(r"`(?:GET|POST) (/v1/\S+)`", MANUAL)}
+def test_the_routes_are_the_documented_ones(folder):
+    with contextlib.closing(SimulatedHost()) as host:
+        host.listen()
+    documented = re.findall(r"`(GET|POST) (/v1/\S+)`", MANUAL)
+    served = {re.sub(r"\(.*?\)", "*", route) for route in host.api.routes}
+    assert served == {f"{method} {re.sub('[A-Z]+', '*', path)}" for method, path in documented}
 
 
 def test_links_and_named_tests_exist():

@@ -6,7 +6,7 @@ import structlog
 from gi.repository import GLib
 
 from hostagent import __version__
-from hostagent.agent.api import Api, StartApi
+from hostagent.agent.api import control_server, wake_server
 from hostagent.agent.gateways.on_demand import OnDemand
 from hostagent.agent.lock import HostLock
 from hostagent.agent.operations import Operations
@@ -61,8 +61,8 @@ def run(locations: Locations) -> None:
     on_demand = OnDemand(operations)
     on_demand.watch_for_idleness()
     for api in (
-        Api(own_unit.listener, operations, upkeep_wanted.set),
-        StartApi(operations, on_demand, upkeep_wanted.set),
+        control_server(own_unit.listener, operations, upkeep_wanted.set),
+        wake_server(parts, on_demand),
     ):
         threading.Thread(target=api.serve_forever, args=(None,), daemon=True).start()
 

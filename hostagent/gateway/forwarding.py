@@ -13,6 +13,8 @@ from hostagent.gateway.table import Server
 CONNECT_S = 10
 # A client that reads nothing would keep its model busy, and a switch waiting.
 STALL_S = 60
+# Too little to fill an empty buffer.
+TOKEN_BYTES = 4096
 
 _HOP_BY_HOP = {
     "connection",
@@ -74,7 +76,7 @@ async def relay(
         await response.prepare(request)
         while chunk := await answer.content.readany():
             # A timer for each token would cost more than passing it on.
-            if transport and transport.get_write_buffer_size():
+            if len(chunk) > TOKEN_BYTES or (transport and transport.get_write_buffer_size()):
                 await asyncio.wait_for(response.write(chunk), STALL_S)
             else:
                 await response.write(chunk)

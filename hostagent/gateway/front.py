@@ -6,6 +6,7 @@ import functools
 import time
 from collections.abc import AsyncIterator
 
+import aiohttp
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
@@ -61,32 +62,8 @@ class Front:
             return self._ending(refusal.response(), closes=request.can_read_body)
 
     async def _work(self, request: web.BaseRequest, table: Table, route: Route) -> web.StreamResponse:
-        deadline = time.monotonic() + table.rules.max_wait_s
-        async with contextlib.AsyncExitStack() as until_answered:
-            async with self._buffer(request, table) as content:
-                body = bodies.parse(
-                    content,
-                    request.content_type,
-                    route is Route.EXTRA or "Content-Encoding" in request.headers,
-                )
-                unreachable_since = None
-                while True:
-                    lane, server = await self._enter(table, body, deadline)
-                    with contextlib.ExitStack() as attempt:
-                        attempt.callback(lane.leave)
-                        with contextlib.suppress(NeverSent):
-                            answer = await self._forwarder.send(
-                                request, _for(server, body), server, table.needs_key
-                            )
-                            until_answered.enter_context(attempt.pop_all())
-                            break
-                    unreachable_since = unreachable_since or time.monotonic()
-                    if (
-                        time.monotonic() > min(deadline, unreachable_since + GRACE_S)
-                        and not lane.hold_reason()
-                    ):
-                        raise Refusal(503, "not_running", f"{server.profile} doesn't take connections.")
-                    await asyncio.sleep(RECONNECT_S)
+        with contextlib.ExitStack() as until_answered:
+            server, answer = await self._deliver(request, table, route, until_answered)
             response, status = (
                 self._ending(web.StreamResponse(status=answer.status, reason=answer.reason)),
                 "broken",
@@ -96,6 +73,26 @@ class Front:
             finally:
                 self._count(server.profile, status)
         return response
+
+    async def _deliver(
+        self, request: web.BaseRequest, table: Table, route: Route, until_answered: contextlib.ExitStack
+    ) -> tuple[Server, aiohttp.ClientResponse]:
+        """The body lives only this long, so an open stream doesn't keep its prompt in memory."""
+        deadline, unreachable_since = time.monotonic() + table.rules.max_wait_s, None
+        async with self._buffer(request, table) as content:
+            may_be_anything = route is Route.EXTRA or "Content-Encoding" in request.headers
+            body = bodies.parse(content, request.content_type, may_be_anything)
+            while True:
+                lane, server = await self._enter(table, body, deadline)
+                with contextlib.ExitStack() as attempt, contextlib.suppress(NeverSent):
+                    attempt.callback(lane.leave)
+                    answer = await self._forwarder.send(request, _for(server, body), server, table.needs_key)
+                    until_answered.enter_context(attempt.pop_all())
+                    return server, answer
+                unreachable_since = unreachable_since or time.monotonic()
+                if time.monotonic() > min(deadline, unreachable_since + GRACE_S) and not lane.hold_reason():
+                    raise Refusal(503, "not_running", f"{server.profile} doesn't take connections.")
+                await asyncio.sleep(RECONNECT_S)
 
     async def _enter(self, table: Table, body: Body, deadline: float) -> tuple[Lane, Server]:
         began = time.monotonic()

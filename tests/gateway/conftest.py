@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from hostagent.agent.api import StartApi
+from hostagent.agent.api import wake_server
 from hostagent.agent.gateways.on_demand import OnDemand
 from tests import samples
 from tests.gateway_process import gateway_process
@@ -34,12 +34,15 @@ class Echo(BaseHTTPRequestHandler):
         self.send_header("X-Server", "echo")
         self.end_headers()
         self.chunk(" ".join(sorted(self.server.host.serving())) + "\n")
+        with contextlib.suppress(OSError):
+            while "flood" in self.path:
+                self.chunk("x" * 2**18)
         while "stream" in self.path and not self.server.finish.wait(0.01):
             if select.select([self.connection], [], [], 0)[0]:
                 self.server.cancelled.set()
                 self.close_connection = True
                 return
-        self.close_connection = "die" in self.path
+        self.close_connection = "die" in self.path or "flood" in self.path
         if not self.close_connection:
             self.chunk("")
 
@@ -63,7 +66,7 @@ class Fronted:
         self.server.seen, self.server.host = [], self.host
         self.server.finish, self.server.cancelled = threading.Event(), threading.Event()
         self.on_demand = OnDemand(self.host.operations)
-        self.wake_api = stack.enter_context(StartApi(self.host.operations, self.on_demand, lambda: None))
+        self.wake_api = stack.enter_context(wake_server(self.host.parts, self.on_demand))
         for server in (self.server, self.wake_api):
             threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
             stack.callback(server.shutdown)

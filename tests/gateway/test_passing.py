@@ -3,10 +3,12 @@
 import http.client
 import json
 import os
+import re
 import signal
 import socket
 import ssl
 import subprocess
+from pathlib import Path
 
 import openai
 import pytest
@@ -210,3 +212,22 @@ def test_a_successor_takes_over_while_a_stream_finishes_in_the_old_process(front
     stream.connection.close()
     assert fronted.process.wait(10) == 0
     assert fronted.ask() == "a"
+
+
+def test_memory_stays_bounded_with_large_prompts_and_a_client_that_reads_nothing(fronted):
+    def peak_mib():
+        return (
+            int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{fronted.process.pid}/status").read_text())[1])
+            / 1024
+        )
+
+    fronted.open(prelude="from hostagent.gateway import forwarding; forwarding.STALL_S = 0.5").ask()
+    before = peak_mib()
+    fronted.request("/v1/completions?flood")
+    fronted.until(lambda: not fronted.host.parts.gateways.door("main").is_busy())
+
+    many_values = b'{"model": "active", "prompt": [%s[]]}' % (b"[]," * 2**20)
+    for _ in range(30):
+        assert fronted.request("/v1/completions?stream", many_values).readline() == b"a\n"
+        fronted.server.seen.clear()
+    assert peak_mib() - before < 40, "30 bodies of 3 MiB, each of a million values"
