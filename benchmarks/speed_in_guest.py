@@ -305,7 +305,7 @@ def main():
         "cold": cold_cache,
         "profiles": many_profiles,
     }
-    for name in sys.argv[2:] or parts:
+    for name in sys.argv[2:]:
         parts[name]()
 
 

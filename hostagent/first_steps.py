@@ -28,6 +28,8 @@ listen: {listen}
 
 # A Podman secret with the token for gated models.
 {token}
+# Where models from the hub are kept, if not in the daemon's own ~/.cache/huggingface/hub.
+{cache}
 
 # Holds requests during a switch, so that none fails. See docs/gateway.md.
 #gateway: true
@@ -48,6 +50,7 @@ def host_text(
     port: int | None = None,
     default: str | None = None,
     token_secret: str | None = None,
+    hub_cache: str | None = None,
 ) -> str:
     cards = [(it.name, it.total_bytes) for it in reading.cards if not it.is_slice]
     lines = [
@@ -64,6 +67,9 @@ def host_text(
         gpus="\n".join(["gpus:", *lines])
         if is_known
         else "#gpus:\n#  - {name: NVIDIA L4, memory: 21.95 GiB, count: 1}",
+        cache=f"hub_cache: {json.dumps(hub_cache, ensure_ascii=False)}"
+        if hub_cache
+        else "#hub_cache: /srv/huggingface/hub",
         token=f"hub_token_secret: {token_secret}" if token_secret else "#hub_token_secret: hf-token",
     )
 

@@ -13,7 +13,7 @@ from hostagent.locations import Locations
 from hostagent.memory.cards import Reading
 from hostagent.planning import report
 from hostagent.planning.planner import Planner
-from hostagent.planning.shapes import Shapes
+from hostagent.planning.shapes import Shapes, default_hub
 from hostagent.runtimes import RUNTIMES, diagnosis, load_configuration
 
 
@@ -47,7 +47,9 @@ def plan(folder: Path, only: str | None, is_declared: bool) -> dict[str, Any]:
     def revision_of(name: str) -> revision.Revision:
         return revision.build(name, configuration.profile(name), host, lambda: reading)
 
-    return report.plan(Planner(host, reading, Shapes()), configuration, revision_of, only)
+    return report.plan(
+        Planner(host, reading, Shapes(lambda: default_hub(host.hub_cache))), configuration, revision_of, only
+    )
 
 
 def endpoints(folder: Path) -> dict[str, Any]:

@@ -53,7 +53,10 @@ class Parts:
         # Imported here because most switches never need it, and it is large.
         from hostagent.host.hub import Hub
 
-        return Hub(token=host.hub_token_secret and self.podman.secret(host.hub_token_secret).strip())
+        return Hub(
+            token=host.hub_token_secret and self.podman.secret(host.hub_token_secret).strip(),
+            cache=host.hub_cache,
+        )
 
     def api_key(self, revision: Revision) -> str | None:
         secret = dict(revision.secrets).get(RUNTIMES[revision.runtime].api_key_variable or "")

@@ -109,7 +109,9 @@ def doctor(session: Session, report: str | None) -> None:
     images = {it.image for it in configuration.profiles.values() if RUNTIMES[it.runtime].gpus(it)}
     # The daemon first: it brings Podman's socket up with it.
     daemon = ask("/v1/checkup")
-    seen = survey.look(locations, sorted(images))
+    seen = survey.look(
+        locations, sorted(images), configuration.host.hub_cache if configuration.host else None
+    )
     checks = Checkup(locations, seen, configuration, daemon).results()
     findings = [finding for found in checks.values() for finding in found]
     result: Json = {

@@ -79,6 +79,7 @@ class Host(Settings):
     notify: Notify = Field(default_factory=Notify)
     read_ahead: values.Switch = True
     metrics: Metrics | None = None
+    hub_cache: values.Folder | None = None
     hub_token_secret: values.Name | None = None
 
     @property

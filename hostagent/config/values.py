@@ -233,6 +233,9 @@ Url = Annotated[
         matching(r"https?://[^\s@/]+(/\S*)?", "a URL", "Write it like https://host/v1, with no password.")
     ),
 ]
+Folder = Annotated[
+    str, scalar(matching(r"/.{0,4000}", "an absolute path", "Begin it with /.")), AfterValidator(parse_path)
+]
 Seconds = Annotated[int, scalar(parse_seconds)]
 Port = Annotated[int, scalar(whole_number(1, 65535))]
 GpuCount = Annotated[int, scalar(whole_number(1, MAX_GPUS))]

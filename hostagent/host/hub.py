@@ -89,9 +89,9 @@ class RemoteFile:
 
 
 class Hub:
-    def __init__(self, token: str | None = None) -> None:
+    def __init__(self, token: str | None = None, cache: str | None = None) -> None:
         self._api = huggingface_hub.HfApi(token=token)
-        self._cache = Path(constants.HF_HUB_CACHE)
+        self._cache = Path(cache or constants.HF_HUB_CACHE)
 
     def find(
         self, reference: ModelReference, weight_format: str | None, repository: str | None = None

@@ -45,9 +45,9 @@ class Survey:
     containers: tuple[ContainerSummary, ...]
 
 
-def look(locations: Locations, images: Iterable[str]) -> Survey:
+def look(locations: Locations, images: Iterable[str], own_cache: str | None) -> Survey:
     systemctl, user = locations.systemctl.split(), pwd.getpwuid(os.getuid()).pw_name
-    hub_cache = Path(os.environ.get("HF_HOME") or Path.home() / ".cache/huggingface")
+    hub_cache = Path(own_cache or os.environ.get("HF_HOME") or Path.home() / ".cache/huggingface")
     folders, image_cuda, containers, problem = [locations.state, locations.quadlets, hub_cache], {}, [], None
     try:
         podman = Podman(locations)

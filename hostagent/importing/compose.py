@@ -29,6 +29,7 @@ def _interpolated(value: Any, shell: Shell) -> Any:
 
 
 def _launch(name: str, service: dict[str, Any]) -> Launch:
+    service = {key: value for key, value in service.items() if not isinstance(value, Blank)}
     launch = Launch(name, service.pop("image", None) or f"localhost/{name}")
     launch.command, launch.entrypoint = (_words(service.pop(key, [])) for key in ("command", "entrypoint"))
     service.pop("container_name", None)

@@ -67,9 +67,12 @@ def run(launch: Launch, origin: Path, folder: Path, name: str | None, saves: boo
     files = {f"{written.name}.yaml": written.text}
     if saves and not first_steps.existing(folder, "host"):
         token = translation.settings.get("secrets", {}).get("HF_TOKEN")
-        files["host.yaml"] = first_steps.host_text(reading, listen, port, written.name, token)
+        files["host.yaml"] = first_steps.host_text(
+            reading, listen, port, written.name, token, translation.hub_cache
+        )
     else:
-        imported = replace(imported, findings=(*imported.findings, *_moved_address(host, listen, port)))
+        differences = (*_moved_address(host, listen, port), *_moved_cache(host, translation.hub_cache))
+        imported = replace(imported, findings=(*imported.findings, *differences))
     if saves and not has_error(imported.findings):
         return replace(imported, written=tuple(first_steps.write_new(folder, files)))
     return imported
@@ -91,6 +94,14 @@ def _moved_address(host: Host, listen: str | None, port: int | None) -> Iterator
             f"but host.yaml has {host.listen}:{host.port}."
         )
         yield Finding("port-differs", message, "Change listen and port there, or give it a group.", "warning")
+
+
+def _moved_cache(host: Host, hub_cache: str | None) -> Iterator[Finding]:
+    if hub_cache and hub_cache != (host.hub_cache or str(Path.home() / ".cache/huggingface/hub")):
+        yield noted(
+            f"Its models are in {hub_cache}.",
+            "Set hub_cache to that in host.yaml, or they are fetched again.",
+        )
 
 
 def _operator() -> pwd.struct_passwd:

@@ -18,7 +18,7 @@ _TYPOGRAPHY = re.compile(r"(?m)^[^#\n\"']*?(\s[–—]\w|[\s=][“”‘’])") 
 
 def read(path: Path, text: str, variables: Mapping[str, str], given: Mapping[str, str]) -> list[Launch]:
     """`variables` are the surroundings, such as HOME; `given` ones overrule the file's own."""
-    shell, text = Shell(variables, given), text.replace("\r\n", "\n")
+    shell, text = Shell(variables, given), re.sub(r"\r\n?", "\n", text)
     try:
         if re.match(r'\s*\[?\s*\{\s*"Id"', text):
             parsed = json.loads(text)

@@ -9,7 +9,7 @@ from typing import Any
 from hostagent.config.profile import Mount
 from hostagent.findings import Finding
 from hostagent.importing.container import Container
-from hostagent.importing.launch import Launch, left_out, noted
+from hostagent.importing.launch import Launch, gaps_in, left_out, noted
 from hostagent.importing.shell import Shell
 from hostagent.runtimes import RUNTIMES, secrecy
 from hostagent.runtimes.base import Runtime
@@ -25,6 +25,8 @@ class Translation:
     address: str | None
     port: str | None
     """Where clients reach it today."""
+    hub_cache: str | None
+    """On the host, where it has its models already."""
     findings: list[Finding]
 
 
@@ -43,6 +45,7 @@ class _Translator:
     def run(self) -> Translation:
         container, runtime = self._container, self._runtime
         self._move_secrets()
+        hub_cache = self._hub_cache()
         adopted = runtime.adopt(self._program, self._arguments, container.env)
         settings: Settings = {"runtime": runtime.name, "image": self._image(), **adopted.settings}
         if not self._launch.image:
@@ -73,7 +76,7 @@ class _Translator:
             "podman_args": container.podman_args,
         }
         settings |= {**container.settings, **{key: it for key, it in lists.items() if it}}
-        return Translation(settings, address, port, self._findings)
+        return Translation(settings, address, port, hub_cache, self._findings)
 
     def _server(self) -> tuple[Runtime, list[str], list[str]]:
         """Its runtime, the words that start it, and its arguments."""
@@ -156,8 +159,7 @@ class _Translator:
                 if self._launch.image and path.endswith(".gguf"):
                     # Whatever the image's working folder is, a relative path must lead to a volume.
                     path = os.path.normpath(PurePosixPath("/", path))
-                mounts = [it for it in container.volumes if _is_inside(path, it.target)]
-                if mount := max(mounts, key=lambda it: len(it.target), default=None):
+                if mount := self._volume_with(path):
                     part["model"] = self._on_host(mount, path)
                     held.append(mount)
                 elif self._launch.image and path.startswith("/") and not self._launch.model:
@@ -180,6 +182,19 @@ class _Translator:
         if not self._launch.image:
             paths = (it for word in self._arguments.rest if (it := word.rpartition("=")[2]).startswith("/"))
             container.volumes += [Mount(path, path, ("ro",)) for path in dict.fromkeys(paths)]
+
+    def _hub_cache(self) -> str | None:
+        env = self._container.env
+        inside = (
+            env.get("HF_HUB_CACHE") or f"{env.get('HF_HOME', '/root/.cache/huggingface').rstrip('/')}/hub"
+        )
+        mount = self._volume_with(inside)
+        is_usable = mount and mount.source.startswith("/") and not gaps_in(mount.source)
+        return self._on_host(mount, inside) if mount and is_usable else None
+
+    def _volume_with(self, path: str) -> Mount | None:
+        mounts = (it for it in self._container.volumes if f"{path}/".startswith(f"{it.target}/"))
+        return max(mounts, key=lambda it: len(it.target), default=None)
 
     def _on_host(self, mount: Mount, path: str) -> str:
         source = mount.source
@@ -217,7 +232,3 @@ class _Translator:
             message = "It had every GPU, and how many the host has isn't known."
             self._findings.append(Finding("gpus-assumed", message, "List them all in gpus.", "warning"))
         return [str(index) for index in range(self._gpu_count or 1)]
-
-
-def _is_inside(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(f"{folder}/")

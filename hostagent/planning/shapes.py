@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     from hostagent.host.hub import Hub
 
 
-def default_hub() -> Hub:
+def default_hub(cache: str | None = None) -> Hub:
     from hostagent.host.hub import Hub
 
-    return Hub()
+    return Hub(cache=cache)
 
 
 class Shapes:

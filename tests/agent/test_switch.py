@@ -199,6 +199,14 @@ def test_groups_run_side_by_side_and_an_on_demand_one_does_not_boot(host):
     assert list(host.serving()) == ["a"]
 
 
+def test_models_go_to_the_cache_that_the_host_names(host, hub, tmp_path):
+    hub.repositories["org/m-GGUF"] = {"m-Q8_0.gguf": host.model.read_bytes()}
+    samples.write(host.folder, host={"port": host.port, "hub_cache": str(tmp_path / "own")})
+    host.write(b={"model": "org/m-GGUF"})
+    assert host.ask("switch", "b")["outcome"] == "done"
+    assert f"Volume={tmp_path}/own/" in host.unit_file("b").read_text()
+
+
 def test_a_hub_model_is_pinned_until_it_is_pulled_again(host, hub):
     weights = host.model.read_bytes()
     hub.repositories = {"org/m-1-GGUF": {"m-Q4_0.gguf": weights}}

@@ -62,11 +62,20 @@ def test_a_variable_can_be_given_and_a_server_picked(imported):
 
 def test_saving_writes_a_configuration_that_checks_and_never_overwrites(imported, cli, folder):
     token = "hf_" + "x" * 34
-    assert len(imported(RUN.replace("run", f"run -e HF_TOKEN={token}", 1), "--save")["written"]) == 2
+    assert (
+        len(
+            imported(RUN.replace("run", f"run -v /data/cache:/root/.cache -e HF_TOKEN={token}", 1), "--save")[
+                "written"
+            ]
+        )
+        == 2
+    )
     assert cli("check", "--json") == {"profiles": ["m"], "findings": []}
     assert "PublishPort=0.0.0.0:9000:8000" in cli("render", "m").stdout
     files = {file: file.read_text() for file in folder.iterdir()}
     assert "\nhub_token_secret: hf-token" in files[folder / "host.yaml"] and token not in str(files)
+
+    assert '\nhub_cache: "/data/cache/huggingface/hub"' in files[folder / "host.yaml"]
 
     assert codes(imported(RUN, "--save", exit_code=3)) == ["file-exists"]
     assert imported(f"{RUN} $X", "--save", "--name", "n", exit_code=1)["written"] == []
