@@ -14,6 +14,8 @@ BOOT_TIMEOUT_S = 300
 # Emulating two CPUs, QEMU 7.2 now and then trips the kernel as it patches its own code at boot.
 BOOT_ATTEMPTS = 4
 KERNEL_OPTIONS = "root=/dev/nvme0n1 rw console=ttyS0 quiet panic=-1 mitigations=off audit=0 net.ifnames=0"
+# At fixed addresses the emulator can reuse code that it has translated. The rest spare it work on each page.
+FOR_SPEED = "norandmaps no5lvl nopku init_on_alloc=0"
 
 
 def free_port():
@@ -105,7 +107,7 @@ class Machine(Reachable):
             [
                 *("qemu-system-x86_64", "-nodefaults", "-display", "none", "-no-reboot"),
                 *("-machine", "q35", "-accel", accelerator, "-cpu", "max", "-smp", "2", "-m", "4G"),
-                *("-kernel", self.disk_folder / "vmlinuz", "-append", KERNEL_OPTIONS),
+                *("-kernel", self.disk_folder / "vmlinuz", "-append", f"{KERNEL_OPTIONS} {FOR_SPEED}"),
                 # This kernel has NVMe built in, so it needs no initrd.
                 *("-drive", f"{self.drive},if=none,id=disk", "-device", "nvme,drive=disk,serial=root"),
                 *("-netdev", f"user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{self.ssh_port}-:22"),

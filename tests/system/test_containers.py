@@ -6,7 +6,7 @@ from tests.machine.images import PYTHON_IMAGE
 from tests.machine.operator import llama, sidecar
 from tests.samples import codes
 
-pytestmark = pytest.mark.system
+pytestmark = pytest.mark.matrix
 
 AWKWARD = [
     '{"method": "draft_model", "n": 5}',
@@ -28,6 +28,7 @@ AWKWARD = [
 ]
 
 
+@pytest.mark.system
 def test_arguments_variables_secrets_and_paths_arrive_unchanged(host):
     folder = "/srv/odd 100% $HOME é"
     host.run(f"mkdir -p '{folder}'; cp /srv/shared/sidecar.py '{folder}/a b%h$x.py'")

@@ -55,7 +55,7 @@ def test_it_has_no_privilege_and_no_way_to_the_control_socket(fronted):
     )
 
 
-@pytest.mark.system
+@pytest.mark.matrix
 def test_for_an_ordinary_user_a_request_starts_the_model_and_idleness_stops_it(rootless):
     side = {"port": 8101, "gateway": True, "start": "on-demand", "idle": "5s", "default": "sleepy"}
     rootless.write_profile("sleepy", llama("sleepy", group="side"))

@@ -7,7 +7,7 @@ from tests.machine.gpu import CARD, vllm
 from tests.machine.operator import llama
 from tests.samples import codes
 
-pytestmark = pytest.mark.system
+pytestmark = pytest.mark.matrix
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +26,7 @@ def until_finding(host, code, is_open=True):
     host.eventually(f"{'' if is_open else '! '}hostagent status | grep -q '\\[{code}\\]'")
 
 
+@pytest.mark.system
 def test_a_start_is_attributed_by_cgroup_and_measured(host):
     host.eventually("hostagent plan primary | grep -q measured")
     (profile,) = host.hostagent("plan", "primary")["profiles"]

@@ -7,7 +7,7 @@ import pytest
 from tests.machine.operator import llama, sidecar
 from tests.samples import codes
 
-pytestmark = pytest.mark.system
+pytestmark = pytest.mark.matrix
 
 GATED = sidecar(env={"GATE": "/shared/gate"})
 STARTED = "test $(systemctl show -P SubState model@{}) = start-post"
@@ -29,6 +29,7 @@ def outcome(command):
     return command.returncode, json.loads(output)["outcome"]
 
 
+@pytest.mark.system
 def test_a_killed_daemon_s_successor_finishes_the_switch(host, switching):
     host.run("systemctl kill --signal=KILL hostagent; touch /srv/shared/gate")
     assert outcome(switching) == (0, "done")

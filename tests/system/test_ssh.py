@@ -73,10 +73,8 @@ def test_another_version_is_named(host, workstation):
         host.run("rm /usr/local/bin/hostagent")
 
 
-@pytest.mark.parametrize(
-    "has_gateway",
-    [pytest.param(True, marks=pytest.mark.system), pytest.param(False, marks=pytest.mark.matrix)],
-)
+@pytest.mark.matrix
+@pytest.mark.parametrize("has_gateway", [True, False])
 def test_real_litellm_loads_the_export_and_answers_before_and_after_a_switch(
     operator, workstation, tmp_path, has_gateway
 ):

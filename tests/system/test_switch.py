@@ -7,9 +7,10 @@ import pytest
 from tests.machine.operator import llama
 from tests.samples import codes
 
-pytestmark = pytest.mark.system
+pytestmark = pytest.mark.matrix
 
 
+@pytest.mark.system
 def test_switching_to_what_runs_and_a_dry_run_touch_nothing(host):
     run = host.unit_property("a", "InvocationID")
     assert host.hostagent("switch", "a")["outcome"] == "unchanged"
@@ -17,7 +18,6 @@ def test_switching_to_what_runs_and_a_dry_run_touch_nothing(host):
     assert host.unit_property("a", "InvocationID") == run
 
 
-@pytest.mark.matrix
 def test_each_failed_start_is_explained_by_its_own_run(host):
     host.write_profile("broken", llama("broken", args=["--no-such-flag"]))
     result = host.hostagent("switch", "broken", exit_code=4)
@@ -56,6 +56,7 @@ def test_a_rollback_undoes_a_stop(host):
     assert host.hostagent("rollback")["profile"] == "a"
 
 
+@pytest.mark.system
 def test_plain_systemctl_keeps_exclusion_with_the_daemon_stopped(host):
     host.hostagent("pull", "b")
     host.run("systemctl stop hostagent.socket hostagent.service")
@@ -102,6 +103,7 @@ def test_units_follow_the_folder_and_spare_what_is_not_ours(host):
         host.run("mv /tmp/a.yaml /etc/hostagent; rm /etc/containers/systemd/model@theirs.container")
 
 
+@pytest.mark.system
 def test_what_can_fail_early_is_refused_while_the_old_model_serves(host):
     run = host.unit_property("a", "InvocationID")
     host.run("systemd-run --unit squatter -p DynamicUser=yes python3 -m http.server 8001 --bind 127.0.0.1")
@@ -127,6 +129,7 @@ def test_what_can_fail_early_is_refused_while_the_old_model_serves(host):
     assert host.unit_property("a", "InvocationID") == run
 
 
+@pytest.mark.system
 def test_only_root_and_the_group_reach_the_daemon(host):
     as_nobody = "setpriv --reuid=65534 --regid=65534"
     outsider = host.run(f"HOME=/nonexistent {as_nobody} --clear-groups hostagent stop --json", check=False)

@@ -55,7 +55,6 @@ def test_an_equal_image_is_kept_by_the_timer_s_unit_which_notifies(host):
     assert host.run("systemctl is-enabled hostagent-upgrade.timer", check=False).stdout.strip() == "disabled"
 
 
-@pytest.mark.system
 @pytest.mark.matrix
 def test_an_image_that_loses_flashinfer_is_rolled_back_remembered_and_pruned(host):
     host.publish("localhost/vllm:latest", TAG, "STANDIN_BACKEND=FLASH_ATTN")
