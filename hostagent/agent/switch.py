@@ -159,10 +159,8 @@ class Transaction:
             return
         is_fresh = self._state(target).is_idle
         self._step("start", f"Starting {target.profile}", self._parts.store.last_start_s(target.profile))
-        self._parts.gateways.arrange(target.group, target.front)
         began = time.monotonic()
-        job = self._parts.systemd.start(unit_name(target.profile))
-        self._require_started(target, self._progress.run(lambda: ended(job, _start_deadline_s(target))))
+        self._require_started(target, self._progress.run(self._begin_start(target)))
         self._step("verify", "Asking for an answer")
         self._progress.run(lambda: self._verify(target))
         if target.gpus and is_off_its_gpus(target, self._parts.nvml.read()):
@@ -194,18 +192,14 @@ class Transaction:
 
     def _enforce_commit(self) -> Switch:
         """A power cut between the commit and the unit files has booted the old choice."""
-        systemd, units = self._parts.systemd, self._parts.units
+        units = self._parts.units
         try:
             if (running := units.running().get(self._record.group)) and running != self._target:
                 units.stop(running.profile)
             units.sync()
             units.reload()
             if self._target:
-                self._parts.gateways.arrange(self._target.group, self._target.front)
-                self._require_started(
-                    self._target,
-                    ended(systemd.start(unit_name(self._target.profile)), _start_deadline_s(self._target)),
-                )
+                self._require_started(self._target, self._begin_start(self._target)())
                 self._verify(self._target)
         except Exception as error:
             self._report(*as_failure(error).findings, *self._explain(self._target))
@@ -248,7 +242,7 @@ class Transaction:
             self._parts.systemd.reset_failed(unit_name(self._target.profile))
 
     def _restore_previous(self) -> None:
-        systemd, units, previous = self._parts.systemd, self._parts.units, self._previous
+        units, previous = self._parts.units, self._previous
         if previous is None:
             self._report(*self._explain(self._target))
             units.sync()
@@ -261,11 +255,10 @@ class Transaction:
         # Memory that is late is waited for, but the old model is tried regardless.
         if self._invocation and self._target and self._target.gpus:
             self._handover.await_release(self._target, previous, lambda: None)
-        self._parts.gateways.arrange(previous.group, previous.front)
-        job = systemd.start(unit_name(previous.profile))
+        await_start = self._begin_start(previous)
         # The failed run's log is read while the old model loads, so that it costs no downtime.
         self._report(*self._explain(self._target))
-        self._require_started(previous, ended(job, _start_deadline_s(previous)))
+        self._require_started(previous, await_start())
         self._verify(previous)
         units.sync()
 
@@ -274,6 +267,13 @@ class Transaction:
             self._progress.step("undo", f"Starting the container {displaced.name} again")
             self._parts.gateways.arrange(self._target.group, None)
             takeover.restore(self._parts, displaced, self._target.start_timeout_s)
+
+    def _begin_start(self, revision: Revision) -> Callable[[], str]:
+        """Gives what waits for the job's result."""
+        self._parts.gateways.arrange(revision.group, revision.front)
+        job = self._parts.systemd.start(unit_name(revision.profile))
+        # The unit's own timeout comes first, but doesn't cover a job that waits behind a neighbour's.
+        return lambda: ended(job, 2 * revision.start_timeout_s + STOP_DEADLINE_S)
 
     def _require_started(self, revision: Revision, result: str) -> None:
         unit = unit_name(revision.profile)
@@ -366,11 +366,6 @@ class Transaction:
 
     def _is_installed(self, revision: Revision) -> bool:
         return self._parts.units.installed(revision.profile) == revision
-
-
-def _start_deadline_s(revision: Revision) -> int:
-    """systemd's own timeout comes first. But it doesn't cover a job that waits behind a neighbour's."""
-    return 2 * revision.start_timeout_s + STOP_DEADLINE_S
 
 
 def _outcome(error: Exception | None, otherwise: Outcome) -> Outcome:

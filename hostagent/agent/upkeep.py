@@ -1,6 +1,8 @@
 """Between operations: recovers an interrupted switch, and follows changes to the configuration."""
 
+import math
 import threading
+import time
 from typing import Any
 
 import structlog
@@ -35,9 +37,9 @@ class Upkeep:
         while True:
             seen = fingerprint(self._parts.locations.config)
             self._wanted.clear()
-            is_tidy = self.tidy(has_lock)
-            while not self._wanted.wait(LOOK_INTERVAL_S if is_tidy else RETRY_INTERVAL_S):
-                if not is_tidy or fingerprint(self._parts.locations.config) != seen:
+            retry_at = math.inf if self.tidy(has_lock) else time.monotonic() + RETRY_INTERVAL_S
+            while not self._wanted.wait(LOOK_INTERVAL_S):
+                if time.monotonic() > retry_at or fingerprint(self._parts.locations.config) != seen:
                     break
 
     def tidy(self, has_lock: threading.Event) -> bool:
