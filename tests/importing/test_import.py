@@ -139,7 +139,9 @@ SERVERS = {
 @given(data=st.data())
 def test_import_then_render_keeps_the_effective_arguments(server, data):
     flags, words, typed = SERVERS[server], [], {}
-    for names in data.draw(st.lists(st.sampled_from(list(flags)), max_size=8)):
+    # Each flag is absent, given or repeated, so that those that depend on each other often meet.
+    chosen = [names for names in flags for _ in range(data.draw(st.integers(0, 2)))]
+    for names in data.draw(st.permutations(chosen)):
         name, value = data.draw(st.sampled_from(names)), data.draw(flags[names])
         words += [name] if value is None else data.draw(st.sampled_from([[name, value], [f"{name}={value}"]]))
         typed[names] = value
