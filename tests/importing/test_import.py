@@ -122,8 +122,8 @@ SERVERS = {
         ("--chat-template",): WORD,
     },
     "ghcr.io/ggml-org/llama.cpp:server -m /m/a.gguf": {
-        ("--ctx-size", "-c"): st.sampled_from(["0", "1000", "4096", "4097"]),
-        ("--parallel", "-np"): COUNT | st.just("-1"),
+        ("--ctx-size", "-c"): st.sampled_from(["8400", "840", "4097", "0"]),
+        ("--parallel", "-np"): st.sampled_from(["2", "3", "4", "1", "-1"]),
         ("--kv-unified", "-kvu"): st.none(),
         ("--cache-type-k", "-ctk"): st.sampled_from(["q8_0", "f16"]),
         ("--cache-type-v", "-ctv"): st.sampled_from(["q8_0", "f16"]),
