@@ -36,7 +36,7 @@ BuildRequires:  python%{python3_pkgversion}-pip
 BuildRequires:  systemd-rpm-macros
 %if %{with own_gobject}
 BuildRequires:  gcc
-BuildRequires:  meson
+BuildRequires:  ninja-build
 BuildRequires:  pkgconfig(gobject-introspection-1.0)
 BuildRequires:  pkgconfig(libffi)
 Requires:       gobject-introspection
@@ -82,9 +82,9 @@ logs, and switches models.
 %build
 pip="%{python3} -m pip --isolated install --quiet --no-index --find-links vendor --no-deps --no-compile"
 $pip --require-hashes --requirement packaging/bundled.lock --target build/private
-$pip --target build/tools click-man
+$pip --target build/tools click-man meson
 cp -a hostagent build/private/
-rm -r build/private/bin
+rm -r build/private/bin build/private/tqdm/completion.sh
 # Nothing here is run as a script.
 find build/private -type f ! -name '*.so*' -exec chmod a-x {} +
 find build/private -name '*.py*' -exec sed -i '1{/^#!/d}' {} +
@@ -92,8 +92,9 @@ find build/private \( -name '*.p[xy][dix]' -o -name '*.[ch]' -o -name .hash \) -
 
 %if %{with own_gobject}
 tar -xf vendor/pygobject-*.tar.gz
-meson setup --wrap-mode=nodownload -Dpython=%{python3} -Dpycairo=disabled -Dtests=false build/gobject pygobject-*/
-DESTDIR=$PWD/build/gobject-root meson install -C build/gobject
+meson="env PYTHONPATH=$PWD/build/tools %{python3} build/tools/bin/meson"
+$meson setup --wrap-mode=nodownload -Dpython=%{python3} -Dpycairo=disabled -Dtests=false build/gobject pygobject-*/
+DESTDIR=$PWD/build/gobject-root $meson install -C build/gobject
 mv "$(find build/gobject-root -type d -name gi -print -quit)" build/private/
 %endif
 

@@ -1,11 +1,13 @@
 """Writes the man pages, the shell completions and the JSON Schemas, from the code and the manual."""
 
+import copy
 import json
 import re
 import sys
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
+import click
 from click.shell_completion import BashComplete, FishComplete, ZshComplete
 from click_man.core import write_man_pages
 
@@ -70,6 +72,17 @@ def schemas() -> dict[str, dict[str, Any]]:
     }
 
 
+def _for_the_manual(command: click.Command) -> click.Command:
+    """click-man would cut each summary short, and list the hidden commands."""
+    command = copy.copy(command)
+    command.short_help = " ".join((command.help or "").partition("\n\n")[0].split())
+    if isinstance(command, click.Group):
+        command.commands = {
+            name: _for_the_manual(it) for name, it in command.commands.items() if not it.hidden
+        }
+    return command
+
+
 def main(share: Path) -> None:
     files = {
         **{
@@ -83,7 +96,7 @@ def main(share: Path) -> None:
         (share / name).write_text(text + "\n")
 
     (pages := share / "man/man1").mkdir(parents=True, exist_ok=True)
-    write_man_pages("hostagent", command_line, version=__version__, target_dir=pages)
+    write_man_pages("hostagent", _for_the_manual(command_line), version=__version__, target_dir=pages)
     for page in pages.iterdir():
         # click's mark for a paragraph that keeps its line ends.
         page.write_text(page.read_text().replace("\b\n", ""))

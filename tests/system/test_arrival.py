@@ -34,7 +34,7 @@ def newcomer(machine):
 def test_installing_starts_nothing_and_brings_the_manual_and_the_completion(newcomer):
     assert newcomer.run("systemctl is-active hostagent", check=False).stdout.strip() == "inactive"
     assert newcomer.active() == []
-    assert "take" in newcomer.run("zcat /usr/share/man/man1/hostagent-switch.1.gz").stdout
+    assert "take" in newcomer.run("zcat /usr/share/man/man1/hostagent{,-switch}.1.gz").stdout
     completion = """
         source /usr/share/bash-completion/completions/hostagent
         COMP_WORDS=(hostagent --config /usr/share/hostagent/profiles/cpu switch smol-8) COMP_CWORD=4
