@@ -84,13 +84,14 @@ def in_guest(parts):
         machine.write("/srv/nvml", EIGHT_GPUS)
         machine.run("systemctl set-environment STANDIN_NVML=/srv/nvml; systemctl restart hostagent")
         tools = {
-            "ramalama": next(programs.python_tool("ramalama==0.25.0").glob("lib/*/site-packages")),
+            "ramalama": next(
+                programs.python_tool("ramalama==0.25.0", "--python-version=3.13").glob("lib/*/site-packages")
+            ),
             "ollama": programs.environment("ollama", ["ollama ==0.24.0 cpu*"]),
         }
-        for name, folder in tools.items():
+        for name, folder in tools.items() if {"starts", "swaps"} & set(parts) else ():
             archive = subprocess.run(["tar", "-c", "-C", folder, "."], check=True, capture_output=True).stdout
             machine.run(f"mkdir /srv/{name}; tar -x -C /srv/{name}", stdin=archive)
-        machine.run("python3 -m compileall -q /srv/ramalama/ramalama")
 
         machine.write("/srv/speed.py", Path(__file__).with_name("speed_in_guest.py").read_bytes())
         command = machine.ssh_command(f"python3 /srv/speed.py {ROUNDS} {' '.join(parts)}")
@@ -107,7 +108,11 @@ def in_guest(parts):
         for name in ("hostagent", "ramalama", "healthy")
     }
     ratios = {
-        "switch, command to first token": (samples["hostagent switch"], samples["floor switch"], 1.15),
+        "switch, command to first token": (
+            samples["hostagent to first token"],
+            samples["floor switch"],
+            1.15,
+        ),
         "time with no model serving": (samples["hostagent outage"], samples["floor outage"], 1.05),
         "failed start to old model answering": (
             samples["hostagent recovery"],

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 
 OWN_PORT, OTHER_PORT = 8000, 8100
@@ -108,6 +109,8 @@ def switch_with_steps(profile):
             for line in command.stderr
         ]
     assert command.returncode == 0
+    # The commit begins as soon as the first token is there.
+    record("hostagent to first token", dict(marks)["Committing"] - marks[0][1])
     for (name, start), (_, end) in itertools.pairwise([*marks, ("", time.monotonic())]):
         record(f"step {name}", end - start)
 
@@ -122,7 +125,7 @@ def switches():
             run(*commands[profile])
             watcher.join()
             first_token(OTHER_PORT)
-        with timed("hostagent switch"), watched("hostagent outage", OWN_PORT):
+        with timed("hostagent to its exit"), watched("hostagent outage", OWN_PORT):
             switch_with_steps(profile)
 
     for _ in range(ROUNDS):
@@ -266,6 +269,7 @@ def cold_cache():
         Path("/etc/hostagent/a.yaml").read_text().replace(MODEL, cold)
     )
     run("hostagent", "pull", "cold")
+    run("hostagent", "switch", "b")
     run("systemctl", "set-property", "--runtime", "system.slice", "IOReadBandwidthMax=/dev/nvme0n1 20M")
     for setting in ("off", "on") * min(ROUNDS, 3):
         Path("/etc/hostagent/host.yaml").write_text(f"read_ahead: {setting}\n")
@@ -291,13 +295,24 @@ def many_profiles():
                 run("hostagent", "switch", profile)
 
 
+def unpacked_server():
+    """The image's server, outside any container, and so with this machine's C library."""
+    app = Path(run("podman", "image", "mount", IMAGE), "app")
+    run("mkdir", "-p", "/srv/app/lib")
+    run("cp", "-r", app / "bin", "/srv/app")
+    for library in (app / "lib").iterdir():
+        if not re.match(r"lib(c|m|dl|rt|pthread|util|resolv)\.so", library.name):
+            Path("/srv/app/lib", library.name).symlink_to(library)
+    return "/srv/app/bin/llama-server"
+
+
 def main():
     for profile in "ab":
         run("hostagent", "switch", profile)
     time.sleep(SETTLE_S)
     status = Path(f"/proc/{run('systemctl', 'show', '-P', 'MainPID', 'hostagent')}/status").read_text()
     record("daemon MB", int(re.search(r"VmRSS:\s+(\d+)", status)[1]) * 1024 / 1e6)
-    server = f"{run('podman', 'image', 'mount', IMAGE)}/app/bin/llama-server"
+    server = unpacked_server()
     parts = {
         "switches": switches,
         "starts": lambda: starts(server),
@@ -305,8 +320,14 @@ def main():
         "cold": cold_cache,
         "profiles": many_profiles,
     }
+    failed = []
     for name in sys.argv[2:]:
-        parts[name]()
+        try:
+            parts[name]()
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+    sys.exit(f"These parts failed: {failed}" if failed else 0)
 
 
 main()
