@@ -14,14 +14,14 @@ async function connect() {
     }
 }
 
-function explained(error, body) {
+function explained(body) {
     try {
         return new Error(JSON.parse(body).findings.map(it => `${it.message} ${it.fix}`).join(" "));
     } catch {
         connection = null;
-        return new Error(error.problem === "not-found"
-            ? "hostagent isn't running. Start it with: systemctl enable --now hostagent"
-            : "Can't reach hostagent. Turn on administrative access, or join the group hostagent.");
+        // The bridge reports a missing socket and a forbidden one alike.
+        return new Error("Can't reach hostagent. Turn on administrative access or join the group hostagent, "
+            + "and check that it runs: systemctl enable --now hostagent");
     }
 }
 
@@ -30,7 +30,7 @@ async function request(options, onChunk) {
     return new Promise((resolve, reject) => {
         const sent = client.request({ body: "", ...options });
         if (onChunk) sent.stream(onChunk);
-        sent.done(resolve).fail((error, body) => reject(explained(error, body)));
+        sent.done(resolve).fail((_, body) => reject(explained(body)));
     });
 }
 

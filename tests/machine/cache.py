@@ -1,5 +1,6 @@
 """Builds each slow thing once, and keeps it outside the checkout."""
 
+import fcntl
 import hashlib
 import os
 import shutil
@@ -17,11 +18,15 @@ def cached(name, inputs, build):
         digest.update(item.read_bytes() if isinstance(item, Path) else str(item).encode())
     folder = CACHE / f"{name}.{digest.hexdigest()[:12]}"
     complete = folder / ".complete"
-    if not complete.exists():
-        print(f"Building {name} in {folder}", file=sys.stderr, flush=True)
-        for outdated in CACHE.glob(f"{name}.*"):
-            shutil.rmtree(outdated)
-        folder.mkdir(parents=True)
-        build(folder)
-        complete.touch()
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / f".{name}.lock").open("w") as lock:
+        # Another worker may be building it.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not complete.exists():
+            print(f"Building {name} in {folder}", file=sys.stderr, flush=True)
+            for outdated in CACHE.glob(f"{name}.*"):
+                shutil.rmtree(outdated)
+            folder.mkdir(parents=True)
+            build(folder)
+            complete.touch()
     return folder

@@ -6,12 +6,12 @@ import shlex
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 BOOT_TIMEOUT_S = 300
-# Emulating two CPUs, QEMU 7.2 now and then trips the kernel as it patches its own code at boot.
 BOOT_ATTEMPTS = 4
 KERNEL_OPTIONS = "root=/dev/nvme0n1 rw console=ttyS0 quiet panic=-1 mitigations=off audit=0 net.ifnames=0"
 # At fixed addresses the emulator can reuse code that it has translated. The rest spare it work on each page.
@@ -61,6 +61,9 @@ class Machine(Reachable):
     package_installer = "rpm --upgrade --nodeps"
 
     def __init__(self, disk_folder, keep_changes=False):
+        # Emulating two CPUs, QEMU 7.2 now and then trips the kernel as it patches its own code. So only the
+        # disk's short build has two, and tests use the cores by running two machines.
+        self.cpus = 2 if keep_changes else 1
         self.disk_folder = disk_folder
         self.scratch = Path(tempfile.mkdtemp(prefix="hostagent-vm-"))
         self.ssh_port = free_port()
@@ -84,6 +87,8 @@ class Machine(Reachable):
         return self
 
     def __exit__(self, *_):
+        if self.qemu and self.qemu.poll() is not None:
+            print((self.scratch / "console.log").read_text(errors="replace")[-4000:], file=sys.stderr)
         if self.qemu:
             self.cut_power()
         shutil.rmtree(self.scratch)
@@ -106,7 +111,18 @@ class Machine(Reachable):
         self.qemu = subprocess.Popen(
             [
                 *("qemu-system-x86_64", "-nodefaults", "-display", "none", "-no-reboot"),
-                *("-machine", "q35", "-accel", accelerator, "-cpu", "max", "-smp", "2", "-m", "4G"),
+                *(
+                    "-machine",
+                    "q35",
+                    "-accel",
+                    accelerator,
+                    "-cpu",
+                    "max",
+                    "-smp",
+                    str(self.cpus),
+                    "-m",
+                    "4G",
+                ),
                 *("-kernel", self.disk_folder / "vmlinuz", "-append", f"{KERNEL_OPTIONS} {FOR_SPEED}"),
                 # This kernel has NVMe built in, so it needs no initrd.
                 *("-drive", f"{self.drive},if=none,id=disk", "-device", "nvme,drive=disk,serial=root"),
