@@ -1,16 +1,17 @@
-"""Clients that stream from a port of the test machine without a pause, through the official library."""
+"""Clients that stream from a port of the test machine, through the official library."""
 
 import collections
 import threading
-import time
 
 import openai
 
+TOKENS = 16
+
 
 class StreamingClients:
-    def __init__(self, machine, port, count, model, tokens=16, key="none"):
+    def __init__(self, machine, port, count, model, pause_s=0.5):
         self.answers, self.failures = collections.Counter(), []
-        self._tunnel, self._model, self._tokens, self._key = machine.tunnel(port), model, tokens, key
+        self._tunnel, self._model, self._pause_s = machine.tunnel(port), model, pause_s
         self._done = threading.Event()
         self._threads = [threading.Thread(target=self._run, daemon=True) for _ in range(count)]
 
@@ -27,13 +28,13 @@ class StreamingClients:
         self._tunnel.__exit__(*error)
 
     def _run(self):
-        with openai.OpenAI(base_url=self._url, api_key=self._key, max_retries=0, timeout=600) as client:
+        with openai.OpenAI(base_url=self._url, api_key="none", max_retries=0, timeout=600) as client:
             while not self._done.is_set():
                 try:
-                    self.answers[whole_stream(client, self._model, self._tokens)] += 1
+                    self.answers[whole_stream(client, self._model, TOKENS)] += 1
                 except Exception as error:
                     self.failures.append(repr(error))
-                time.sleep(0.5)
+                self._done.wait(self._pause_s)
 
 
 def whole_stream(client, model, tokens):

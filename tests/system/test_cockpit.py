@@ -64,7 +64,7 @@ def test_a_switch_by_keyboard_shows_its_steps_and_its_cause_and_text_stays_text(
     host.run("rm /etc/hostagent/marked.yaml")
 
 
-@pytest.mark.system
+@pytest.mark.matrix
 def test_a_user_with_no_privilege_is_told_what_is_missing(host, console):
     host.run("id guest || useradd --create-home --shell /bin/bash guest")
     _, frame = console("guest")

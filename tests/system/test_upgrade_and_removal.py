@@ -19,9 +19,10 @@ def test_upgrading_the_package_under_load_fails_no_request_and_restarts_no_model
     assert host.answering() == rootless.serving("a").answering() == "a"
     before = processes()
     copy_packages(host.machine, release=2)
+    # With no pauses, they would leave rpm none of the one emulated CPU.
     with (
-        StreamingClients(host.machine, host.port, count=2, model="a") as fronted,
-        StreamingClients(host.machine, rootless.port, count=1, model="a") as direct,
+        StreamingClients(host.machine, host.port, count=1, model="a", pause_s=3) as fronted,
+        StreamingClients(host.machine, rootless.port, count=1, model="a", pause_s=6) as direct,
     ):
         host.run(f"{host.machine.package_installer} /srv/rpms/*.rpm", timeout_s=900)
         host.eventually(f"test $(systemctl show -P MainPID hostagent-gateway@main) != {before[-1]}")
