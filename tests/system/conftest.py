@@ -12,6 +12,13 @@ from tests.machine.vm import Machine
 from tests.machine.workstation import Workstation
 
 
+# Until the next boot. They take nearly half of each reload, and have nothing to do there.
+WITHOUT_OTHER_GENERATORS = """
+    mkdir -p /run/systemd/system-generators; cd /usr/lib/systemd/system-generators
+    for name in systemd-*; do ln -s /dev/null /run/systemd/system-generators/$name; done
+"""
+
+
 @pytest.fixture(scope="session")
 def machine():
     """With the package installed, and nothing else done."""
@@ -19,6 +26,8 @@ def machine():
     with ThreadPoolExecutor() as pool:
         built = pool.submit(packages)
         with RemoteMachine(own_host) if own_host else Machine(disk()) as machine:
+            if not own_host:
+                machine.run(WITHOUT_OTHER_GENERATORS)
             built.result()
             install_package(machine)
             yield machine

@@ -22,14 +22,15 @@ def fronted(operator):
 
 
 @pytest.mark.parametrize(
-    "switches", [pytest.param(2, marks=pytest.mark.system), pytest.param(20, marks=pytest.mark.matrix)]
+    ("count", "switches"),
+    [pytest.param(3, 2, marks=pytest.mark.system), pytest.param(16, 20, marks=pytest.mark.matrix)],
 )
-def test_sixteen_streaming_clients_lose_nothing_through_switches_that_work_and_fail(fronted, switches):
+def test_streaming_clients_lose_nothing_through_switches_that_work_and_fail(fronted, count, switches):
     fronted.serving("one")
-    with StreamingClients(fronted.machine, fronted.port, count=16, model="active") as clients:
+    with StreamingClients(fronted.machine, fronted.port, count=count, model="active") as clients:
         for number in range(switches):
             before = clients.answers.total()
-            while clients.answers.total() < before + 16 and not clients.failures:
+            while clients.answers.total() < before + count and not clients.failures:
                 time.sleep(0.5)
             if number % 4 == 1:
                 result = fronted.hostagent("switch", "broken", exit_code=4)

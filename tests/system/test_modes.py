@@ -5,9 +5,10 @@ import pytest
 from tests.machine.operator import llama
 from tests.samples import codes
 
-pytestmark = [pytest.mark.system, pytest.mark.portable]
+pytestmark = pytest.mark.portable
 
 
+@pytest.mark.system
 def test_a_real_model_answers_after_a_switch_and_a_rollback_brings_back_the_one_before(either):
     either.write_profile("smol", llama("smol", "smol", context=256))
     assert either.hostagent("switch", "smol")["outcome"] == "done"
@@ -21,6 +22,7 @@ def test_a_real_model_answers_after_a_switch_and_a_rollback_brings_back_the_one_
     assert either.hostagent("rollback")["profile"] == either.answering() == "a"
 
 
+@pytest.mark.system
 def test_a_broken_profile_rolls_back_with_the_cause_from_its_own_run(either):
     either.write_profile("broken", llama("broken", args=["--no-such-flag"]))
     result = either.hostagent("switch", "broken", exit_code=4)
@@ -31,6 +33,7 @@ def test_a_broken_profile_rolls_back_with_the_cause_from_its_own_run(either):
     assert either.active() == either.boot_choices() == ["a"]
 
 
+@pytest.mark.matrix
 def test_a_user_s_own_hub_cache_is_used_and_doctor_knows_about_lingering(rootless):
     commit = "c" * 40
     rootless.run(
