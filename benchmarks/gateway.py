@@ -67,7 +67,11 @@ async def first_token_ms(session, url):
 
 async def in_turns(measure, urls, rounds):
     found, names = collections.defaultdict(list), list(urls)
-    async with aiohttp.ClientSession(headers={"Authorization": "Bearer sk-master"}) as session:
+    # llama-server closes a connection after a stream, without saying so.
+    connector = aiohttp.TCPConnector(force_close=True)
+    async with aiohttp.ClientSession(
+        connector=connector, headers={"Authorization": "Bearer sk-master"}
+    ) as session:
         for number in range(-1, rounds):
             for name in names[number % len(names) :] + names[: number % len(names)]:
                 value = await measure(session, urls[name])

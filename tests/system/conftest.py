@@ -11,8 +11,7 @@ from tests.machine.remote import RemoteMachine
 from tests.machine.vm import Machine
 from tests.machine.workstation import Workstation
 
-
-# Until the next boot. They take nearly half of each reload, and have nothing to do there.
+# Until the next boot. They slow each reload, and have nothing to do there.
 WITHOUT_OTHER_GENERATORS = """
     mkdir -p /run/systemd/system-generators; cd /usr/lib/systemd/system-generators
     for name in systemd-*; do ln -s /dev/null /run/systemd/system-generators/$name; done
