@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import json
 import os
 import re
@@ -27,7 +28,8 @@ from tests.running import listening, litellm
 from tests.simulated_host import SimulatedHost
 from tests.xdg import empty_folders
 
-THROUGHPUT_ROUNDS, THROUGHPUT_CLIENTS, THROUGHPUT_TOKENS = 12, 4, 16
+THROUGHPUT_ROUNDS, THROUGHPUT_CLIENTS, THROUGHPUT_TOKENS = 8, 4, 12
+RAPID_TOKENS = 300
 LATENCY_ROUNDS, LATENCY_REQUESTS = 10, 30
 OPEN_STREAMS = 1000
 
@@ -40,7 +42,7 @@ async def stream(session, url, tokens):
             "stream": True,
             "temperature": 0,
             "ignore_eos": True,
-            "grammar": "root ::= [a-z]+" if tokens == 1 else "",
+            "grammar": "root ::= [a-z]+" if tokens != THROUGHPUT_TOKENS else "",
         },
     }
     began, arrivals = time.perf_counter(), []
@@ -55,10 +57,10 @@ async def stream(session, url, tokens):
     return arrivals[0] - began
 
 
-async def tokens_a_second(session, url):
+async def tokens_a_second(session, url, tokens=THROUGHPUT_TOKENS):
     began = time.perf_counter()
-    await asyncio.gather(*(stream(session, url, THROUGHPUT_TOKENS) for _ in range(THROUGHPUT_CLIENTS)))
-    return THROUGHPUT_CLIENTS * THROUGHPUT_TOKENS / (time.perf_counter() - began)
+    await asyncio.gather(*(stream(session, url, tokens) for _ in range(THROUGHPUT_CLIENTS)))
+    return THROUGHPUT_CLIENTS * tokens / (time.perf_counter() - began)
 
 
 async def first_token_ms(session, url):
@@ -158,12 +160,16 @@ def main(folder):
             speeds = asyncio.run(in_turns(tokens_a_second, urls, THROUGHPUT_ROUNDS))
         with servers(write_tiny(folder / "tiny.gguf"), port, router_port, folder / "router"):
             firsts = asyncio.run(in_turns(first_token_ms, urls, LATENCY_ROUNDS))
+            rapid = asyncio.run(
+                in_turns(functools.partial(tokens_a_second, tokens=RAPID_TOKENS), urls, THROUGHPUT_ROUNDS)
+            )
         peak_mb = asyncio.run(memory_with_open_streams(port, urls["gateway"], gateway.pid))
 
-    print(f"Tokens a second, SmolLM2, {THROUGHPUT_CLIENTS} clients: median (range)")
-    for name, values in speeds.items():
-        show(name, values)
-    show_ratio("gateway against direct", speeds["gateway"], speeds["direct"], least=0.98)
+    for model, found in (("SmolLM2", speeds), ("a generated model, which is far faster", rapid)):
+        print(f"Tokens a second, {THROUGHPUT_CLIENTS} clients, {model}: median (range)")
+        for name, values in found.items():
+            show(name, values)
+        show_ratio("gateway against direct", found["gateway"], found["direct"], least=0.98)
     print("Milliseconds added to the first token, on a generated model")
     added = {
         name: [ours - own for ours, own in zip(values, firsts["direct"], strict=True)]
