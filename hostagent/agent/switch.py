@@ -355,7 +355,8 @@ class Transaction:
     def _is_still_starting(self) -> bool:
         """Whether the start that the dead daemon asked for is under way or done, and has never failed."""
         if (target := self._target) is None:
-            return True
+            # After a power cut, the boot has brought back what was being stopped.
+            return self._record.group not in self._parts.units.running()
         has_died = self._parts.systemd.details(unit_name(target.profile)).restarts > 0
         return self._is_installed(target) and self._is_up(target) and not has_died
 

@@ -34,6 +34,15 @@ def test_the_next_daemon_finishes_a_switch_only_if_its_server_has_started(host, 
     host.assert_settled()
 
 
+def test_a_stop_that_a_power_cut_overtakes_is_not_reported_as_done(host):
+    with pytest.raises(Killed):
+        host.ask("stop", progress=at_step("commit", kill))
+    host.systemd.reboot()
+    host.restart_daemon()
+    assert (host.parts.store.history(1)[0].outcome, list(host.serving())) == ("rolled-back", ["a"])
+    host.assert_settled()
+
+
 def test_a_job_that_never_ends_does_not_hold_the_host(host, monkeypatch):
     monkeypatch.setattr("hostagent.agent.units.STOP_DEADLINE_S", 0.01)
     stop, stuck = host.systemd.stop, iter([Future()])

@@ -78,7 +78,9 @@ class Systemd:
         _, text = self.loaded[unit]
         if "RefuseManualStart=yes" in text:
             raise Failure.of("systemd-error", f"{unit} may not be started.", "")
-        for rival in re.findall(r"Conflicts=(.*)", text):
+        # It holds whichever of the two names the other.
+        named_by = [other for other, (_, theirs) in self.loaded.items() if f"Conflicts={unit}\n" in theirs]
+        for rival in (*re.findall(r"Conflicts=(.*)", text), *named_by):
             self.stop(rival)
         if unit not in self.running and any(mark in text for mark in ("--die", *self.broken)):
             self.logs[unit] = [f"error: invalid argument: --die ({unit})"]
