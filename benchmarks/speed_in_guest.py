@@ -16,6 +16,8 @@ from pathlib import Path
 
 OWN_PORT, OTHER_PORT = 8000, 8100
 POLL_S = 0.01
+# A poll that meets a container's network as it goes gets no answer at all.
+CONNECT_S, HEALTH_S = 0.1, 2
 # Podman's API service exits after five idle seconds, so each switch pays for its start, as in real use.
 SETTLE_S = 7
 MODEL, IMAGE = "/srv/models/smol.gguf", "localhost/llama-server:test"
@@ -33,8 +35,10 @@ def record(name, seconds):
 
 
 def request(port, path, body=None):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=300)
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=CONNECT_S)
     try:
+        connection.connect()
+        connection.sock.settimeout(300 if body else HEALTH_S)
         connection.request("POST" if body else "GET", path, body and json.dumps(body))
         (response := connection.getresponse()).read()
         return response.status
