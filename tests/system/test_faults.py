@@ -113,8 +113,8 @@ def test_a_corrupt_database_is_set_aside_and_the_model_never_notices(host):
     host.run(
         """
         systemctl stop hostagent; cd /var/lib/hostagent
-        for file in state.db*; do head -c 20000 /dev/urandom > $file; done; cp state.db /root/corrupt
-        systemctl start hostagent; cmp /root/corrupt state.db.corrupt-*[0-9]
+        for file in state.db*; do head -c 20000 /dev/urandom > $file; done; sum=$(sha256sum < state.db)
+        systemctl start hostagent; test "$sum" = "$(sha256sum < state.db.corrupt-*[0-9])"
         """
     )
     assert "state-rebuilt" in codes(host.hostagent("status"))
