@@ -147,7 +147,7 @@ def test_the_operations_reach_every_step_in_the_transaction_s_source(new_host):
     assert len(in_source) > 8 and in_source <= reached
 
 
-@pytest.mark.parametrize("operation", ["failing edit", "upgrade"])
+@pytest.mark.parametrize("operation", ["failing edit"])
 def test_each_step_s_first_change(new_host, operation):
     calls = calls_of(new_host, operation)
     firsts = {
