@@ -8,7 +8,7 @@ import json
 import socket
 from collections.abc import Iterator
 from typing import IO, Any
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 from hostagent.findings import Failure, Finding, Invalid, Refused, RolledBack, Unknown
 from hostagent.locations import Locations
@@ -91,3 +91,8 @@ def failure_of(answer: Json) -> Failure:
     kinds = (Invalid, Refused, RolledBack, Unknown)
     kind = next((kind for kind in kinds if kind.exit_code == answer["exit_code"]), Failure)
     return kind(*(Finding(**finding) for finding in answer["findings"]))
+
+
+def segment(name: str) -> str:
+    """A name as part of a route. An empty one must still reach its route, to be refused by name."""
+    return quote(name, safe="", errors="replace") or "%20"

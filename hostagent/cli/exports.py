@@ -1,12 +1,11 @@
 """Commands that write other tools' configuration."""
 
 from dataclasses import asdict
-from urllib.parse import quote
 
 import click
 
 from hostagent.cli import text
-from hostagent.cli.client import Json
+from hostagent.cli.client import Json, segment
 from hostagent.cli.completion import profile_argument, profile_names
 from hostagent.cli.session import Session, command
 from hostagent.findings import Finding, Unknown
@@ -48,9 +47,7 @@ def litellm(session: Session, profile: str | None) -> None:
 def kserve(session: Session, profile: str, **options: str | None) -> None:
     """Print a ServingRuntime and an InferenceService that run PROFILE."""
     placement = {key: value for key, value in options.items() if value}
-    result = session.ask_if_possible(
-        f"/v1/profiles/{quote(profile, safe='', errors='replace') or '%20'}/kserve", **placement
-    )
+    result = session.ask_if_possible(f"/v1/profiles/{segment(profile)}/kserve", **placement)
     if result is None:
         from hostagent import offline
 

@@ -1,11 +1,9 @@
 """Commands for the keys that a gateway asks for."""
 
-from urllib.parse import quote
-
 import click
 
 from hostagent.cli import text
-from hostagent.cli.client import Json
+from hostagent.cli.client import Json, segment
 from hostagent.cli.session import Session, command
 
 
@@ -54,7 +52,7 @@ def list_(session: Session) -> None:
 @click.argument("name")
 def revoke(session: Session, name: str) -> None:
     """Refuse a key from its next request on."""
-    result = session.client.post(f"/v1/keys/{quote(name, safe='', errors='replace') or '%20'}/revoke")
+    result = session.client.post(f"/v1/keys/{segment(name)}/revoke")
     session.finish(result, lambda it: text.say(f"Revoked {it['name']}."))
 
 

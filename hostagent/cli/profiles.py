@@ -2,12 +2,11 @@
 
 import contextlib
 from dataclasses import asdict
-from urllib.parse import quote
 
 import click
 
 from hostagent.cli import text
-from hostagent.cli.client import Json
+from hostagent.cli.client import Json, segment
 from hostagent.cli.completion import profile_names
 from hostagent.cli.session import Session, command
 from hostagent.exits import Exit
@@ -59,9 +58,7 @@ def render(session: Session, profile: str) -> None:
     result = None
     # A missing model or a stopped Podman is no reason not to show the unit.
     with contextlib.suppress(*() if session.hosts else (Refused,)):
-        result = session.ask_if_possible(
-            f"/v1/profiles/{quote(profile, safe='', errors='replace') or '%20'}/unit"
-        )
+        result = session.ask_if_possible(f"/v1/profiles/{segment(profile)}/unit")
     if result is None:
         from hostagent import offline
 
