@@ -8,11 +8,11 @@ def spread(values, digits=2):
 
 
 def show(label, values, digits=2):
-    print(f"  {label:44}{spread(values, digits)}")
+    print(f"  {label:50}{spread(values, digits)}")
 
 
 def show_ratio(label, ours, theirs, most=None, least=None):
     """Of rounds that were taken side by side."""
     ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
     is_met = median(ratios) <= most if most else median(ratios) >= least
-    print(f"  {label:44}{spread(ratios, 3)}  target {most or least}: {'met' if is_met else 'MISSED'}")
+    print(f"  {label:50}{spread(ratios, 3)}  target {most or least}: {'met' if is_met else 'MISSED'}")

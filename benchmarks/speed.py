@@ -43,7 +43,7 @@ def native():
         host = SimulatedHost()
         host.write(**{f"p{number}": {} for number in range(20)})
         host.ask("switch", "p0")
-        host.listen()
+        host.listen(poll_s=None)
         Upkeep(host.parts, host.operations.lock, host.operations, threading.Event()).start()
         Watcher(host.parts, None).start()
         OnDemand(host.operations).watch_for_idleness()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hostagent.findings import Failure, Finding
-from hostagent.host.durable import replace_file
+from hostagent.host.disk import replace_file
 
 # Entry N takes the database from version N to N + 1. A released entry is never edited.
 MIGRATIONS = (

@@ -123,6 +123,9 @@ class Key:
     group: str | None = None
     revoked_at: float | None = None
 
+    def is_for(self, group: str) -> bool:
+        return self.group in (None, group)
+
 
 @dataclass(frozen=True)
 class Rejection:

@@ -80,10 +80,11 @@ class SimulatedHost:
         self.parts.units.reload()
         self.parts.gateways.settle()
 
-    def listen(self):
+    def listen(self, poll_s=0.01):
+        """The daemon doesn't poll. A test does, so that it can shut the server down."""
         listener = socket.create_server(str(self.locations.control_socket), family=socket.AF_UNIX)
         self.api = control_server(listener, self.operations, on_change=lambda: None)
-        threading.Thread(target=self.api.serve_forever, args=(0.01,), daemon=True).start()
+        threading.Thread(target=self.api.serve_forever, args=(poll_s,), daemon=True).start()
 
     def close(self):
         if self.api:

@@ -65,7 +65,7 @@ class _Questions:
             "GET /v1/diagnosis": lambda call: status.diagnosis(parts, self._profile_to_read(call)),
             "GET /v1/speeds": lambda _: {"upgrade": (last := parts.store.last_upgrade()) and asdict(last)},
             "GET /v1/endpoints": lambda _: endpoints.describe(
-                parts.configuration(), bool(parts.store.client_keys())
+                parts.configuration(), parts.store.client_keys()
             ),
             "GET /v1/checkup": lambda _: status.checkup(parts),
             "GET /v1/keys": lambda _: keys.listing(parts),

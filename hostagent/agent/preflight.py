@@ -10,8 +10,8 @@ from hostagent.agent.parts import Parts
 from hostagent.agent.resolve import lost_weights
 from hostagent.findings import Finding, Refused, has_error
 from hostagent.host import cdi, ports
+from hostagent.host.disk import free_bytes
 from hostagent.host.podman import ContainerSummary
-from hostagent.host.survey import free_bytes
 from hostagent.records import Displaced
 from hostagent.revision import Revision, socket_address
 from hostagent.sizes import MIB, format_bytes

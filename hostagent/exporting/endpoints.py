@@ -1,18 +1,21 @@
 """What clients can reach on a host, by its configuration."""
 
 import socket
+from collections.abc import Sequence
 from typing import Any
 
 from hostagent.config.folder import Configuration
+from hostagent.records import Key
 from hostagent.revision import Address
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.base import served_name
 
 
-def describe(configuration: Configuration, has_keys: bool = False) -> dict[str, Any]:
+def describe(configuration: Configuration, keys: Sequence[Key] = ()) -> dict[str, Any]:
     host, groups = configuration.valid_host(), []
     for name in host.group_names:
         address, gateway = Address(*host.address_of(name)), host.gateway_of(name)
+        has_keys = any(key.is_for(name) for key in keys)
         profiles = []
         for profile_name, profile in configuration.profiles.items():
             runtime = RUNTIMES[profile.runtime]
@@ -29,12 +32,10 @@ def describe(configuration: Configuration, has_keys: bool = False) -> dict[str, 
                 )
         groups.append(
             {
-                **{
-                    "name": name,
-                    "listen": address.address,
-                    "port": address.port,
-                    "default": host.default_of(name),
-                },
+                "name": name,
+                "listen": address.address,
+                "port": address.port,
+                "default": host.default_of(name),
                 "has_gateway": gateway is not None,
                 "has_tls": bool(gateway and gateway.tls),
                 "needs_key": bool(gateway and gateway.needs_key(has_keys or not address.is_loopback)),

@@ -5,7 +5,7 @@ import contextlib
 import fcntl
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from hostagent.gateway import names
@@ -57,8 +57,7 @@ class Lane:
         return self._known[1]
 
     def serving(self) -> Server | None:
-        answering = {revision for _, revisions in self._door.started() for revision in revisions}
-        return next((it for it in self.table.servers if it.revision in answering), None)
+        return _answering(self.table, dict(self._door.started()))
 
     def hold_reason(self) -> str | None:
         return self._door.hold_reason()
@@ -108,7 +107,7 @@ class Lane:
         self.running += 1
         server = None
         try:
-            if not self.hold_reason() and (found := self.serving()) and (not wish or found.profile in wish):
+            if not self.hold_reason() and names.suits(found := self.serving(), wish):
                 server = found
         finally:
             if not server:
@@ -123,14 +122,15 @@ class Lane:
 
     def _look(self) -> None:
         now, is_held = time.monotonic(), self.hold_reason()
-        table, serving, started = self.table, self.serving(), dict(self._door.started())
+        table, started = self.table, dict(self._door.started())
+        serving = _answering(table, started)
         is_starting = not serving and any(it.profile in started for it in table.servers)
         next_profile = None
         for waiter in list(self._waiters):
             wanted = waiter.wish or ((table.usual,) if table.usual else ())
             if is_held or is_starting:
                 waiter.hopeful_at = now
-            elif serving and (not waiter.wish or serving.profile in waiter.wish):
+            elif names.suits(serving, waiter.wish):
                 if server := self._try_entering(waiter.wish):
                     self._settle(waiter, server)
             elif (table.rules.may_switch or not serving) and (
@@ -153,8 +153,7 @@ class Lane:
         except Refusal as refusal:
             serving = self.serving()
             for waiter in list(self._waiters):
-                is_served = serving and (not waiter.wish or serving.profile in waiter.wish)
-                if not is_served and profile in (waiter.wish or (self.table.usual,)):
+                if not names.suits(serving, waiter.wish) and profile in (waiter.wish or (self.table.usual,)):
                     self._settle(waiter, refusal)
         else:
             await asyncio.sleep(ASK_AGAIN_S)
@@ -165,3 +164,8 @@ class Lane:
             waiter.admitted.set_exception(outcome)
         else:
             waiter.admitted.set_result(outcome)
+
+
+def _answering(table: Table, started: Mapping[str, Iterable[str]]) -> Server | None:
+    answering = {revision for revisions in started.values() for revision in revisions}
+    return next((it for it in table.servers if it.revision in answering), None)

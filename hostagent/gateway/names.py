@@ -8,6 +8,10 @@ Wish = tuple[str, ...]
 """The profiles that would do. Empty for whichever is active."""
 
 
+def suits(server: Server | None, wish: Wish) -> bool:
+    return server is not None and (not wish or server.profile in wish)
+
+
 def wishes(table: Table, name: str | None, serving: Server | None) -> list[Wish]:
     """The first choice, and then any fallback."""
     if name is None:

@@ -5,7 +5,6 @@ import os
 import platform
 import pwd
 import re
-import shutil
 import subprocess
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from hostagent.findings import Failure, Finding
+from hostagent.host.disk import free_bytes
 from hostagent.host.nvml import Nvml
 from hostagent.host.podman import ContainerSummary, Podman
 from hostagent.host.unit_files import find_generator
@@ -85,12 +85,6 @@ def look(locations: Locations, images: Iterable[str], own_cache: str | None) -> 
         image_cuda=image_cuda,
         containers=tuple(containers),
     )
-
-
-def free_bytes(folders: Iterable[Path]) -> dict[str, int]:
-    """For each disk that these folders are on, or would be."""
-    existing = (next(it for it in (folder, *folder.parents) if os.path.exists(it)) for folder in folders)  # noqa: PTH110
-    return {str(it): shutil.disk_usage(it).free for it in {it.stat().st_dev: it for it in existing}.values()}
 
 
 def daemon_log(locations: Locations) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hostagent import quadlet
 from hostagent.findings import Refused
-from hostagent.host.durable import replace_file
+from hostagent.host.disk import replace_file
 
 GENERATORS = (
     Path("/usr/libexec/podman/quadlet"),

@@ -1,6 +1,7 @@
 import yaml
 
 from hostagent.exporting import endpoints, litellm
+from hostagent.records import Key
 from hostagent.runtimes import load_configuration
 from tests import samples
 
@@ -44,3 +45,9 @@ def test_with_no_gateway_the_group_s_name_tries_each_served_name_and_hosts_share
     document, findings = litellm.configuration({"one": host, "two": host}, "big")
     assert [it["model_name"] for it in document["model_list"]] == ["big", "main"] * 2
     assert sum("listens on loopback" in it.message for it in findings) == 2
+
+
+def test_a_key_for_one_group_makes_no_other_group_ask_for_one(folder):
+    samples.write(folder, host={"gateway": True, "groups": {"side": {"port": 8001, "gateway": True}}})
+    host = endpoints.describe(load_configuration(folder), [Key("app", "0" * 64, 0, "tester", "side")])
+    assert {it["name"]: it["needs_key"] for it in host["groups"]} == {"main": False, "side": True}

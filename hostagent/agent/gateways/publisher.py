@@ -13,9 +13,11 @@ import msgspec
 
 from hostagent.agent.gateways import tables
 from hostagent.config.folder import Configuration
+from hostagent.config.host import Host
 from hostagent.findings import Failure
 from hostagent.gateway.door import Door
-from hostagent.host.durable import replace_file
+from hostagent.gateway.table import Rules
+from hostagent.host.disk import replace_file
 from hostagent.locations import Locations
 from hostagent.revision import Address, Revision
 
@@ -33,17 +35,10 @@ class Publisher:
         """Writes the tables. It needs no lock on the host, so a key is revoked even during a switch."""
         with self._publishing:
             configuration = self._parts.configuration()
-            revisions = self._revisions()
-            fronts = {it.group: it.front for it in revisions if it.front} | self.fronts(configuration)
-            for group, front in fronts.items():
+            behind = [it for it in self._revisions() if it.front]
+            for group, front in ({it.group: it.front for it in behind} | self.fronts(configuration)).items():
                 if front or Door(self._parts.locations, group).table_file.exists():
-                    own = [it for it in revisions if it.group == group and it.front]
-                    self._publish(
-                        configuration,
-                        group,
-                        [*filter(None, [front]), *(it.front for it in own if it.front)],
-                        own,
-                    )
+                    self._publish(configuration, group, front, [it for it in behind if it.group == group])
 
     def fronts(self, configuration: Configuration) -> dict[str, Address | None]:
         """A gateway comes and goes with a switch, as all else does. An empty group follows its file."""
@@ -65,36 +60,38 @@ class Publisher:
         return list(dict.fromkeys([*store.units().values(), *filter(None, map(store.find_revision, ids))]))
 
     def _publish(
-        self, configuration: Configuration, group: str, fronts: list[Address], revisions: list[Revision]
+        self, configuration: Configuration, group: str, front: Address | None, revisions: list[Revision]
     ) -> None:
-        store, door, host = self._parts.store, Door(self._parts.locations, group), configuration.host
+        store, door = self._parts.store, Door(self._parts.locations, group)
         earlier = door.table()
         rules = tables.rules(configuration, group, earlier.rules if earlier else None)
-        usual = store.committed().get(group)
-        name = usual.profile if usual else None
-        if not name and (rules.is_on_demand or rules.may_switch):
-            last = store.committed_before(group, None)
-            default = host.default_of(group) if host and group in host.group_names else None
-            name = default or (last.profile if last else None)
-
-        def api_key(revision: Revision) -> str | None:
-            # A server keeps the key that it started with, and asking wakes Podman.
-            known = (
-                {it.revision: it.api_key for it in earlier.servers}
-                if earlier and not store.in_flight()
-                else {}
-            )
-            return known.get(revision.id) or self._parts.api_key(revision)
-
-        is_exposed = not all(front.is_loopback for front in fronts)
-        servers = tables.servers(configuration, group, revisions, api_key)
-        if (table := tables.table(group, is_exposed, rules, servers, name, store.client_keys())) == earlier:
+        # A server keeps the key that it started with, and asking wakes Podman.
+        known_keys = (
+            {it.revision: it.api_key for it in earlier.servers} if earlier and not store.in_flight() else {}
+        )
+        servers = tables.servers(
+            configuration, group, revisions, lambda it: known_keys.get(it.id) or self._parts.api_key(it)
+        )
+        is_exposed = any(it and not it.is_loopback for it in (front, *(it.front for it in revisions)))
+        usual = self._usual_profile(configuration.host, group, rules)
+        if (table := tables.table(group, is_exposed, rules, servers, usual, store.client_keys())) == earlier:
             return
         try:
             self._write(door, msgspec.json.encode(table))
         except OSError as error:
             message = f"Can't write {door.table_file}: {error.strerror}."
             raise Failure.of("gateway-failed", message, "Check that its disk has room.") from error
+
+    def _usual_profile(self, host: Host | None, group: str, rules: Rules) -> str | None:
+        """What a request gets that names no profile."""
+        if committed := self._parts.store.committed().get(group):
+            return committed.profile
+        if not (rules.is_on_demand or rules.may_switch):
+            return None
+        if host and group in host.group_names and (default := host.default_of(group)):
+            return default
+        last = self._parts.store.committed_before(group, None)
+        return last.profile if last else None
 
     def _write(self, door: Door, table: bytes) -> None:
         """The folder is closed to all but the gateway, since a table may hold a server's own key."""

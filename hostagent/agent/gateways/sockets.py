@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from hostagent.config.gateway import Tls
 from hostagent.findings import Failure
-from hostagent.host.durable import replace_file
+from hostagent.host.disk import replace_file
 from hostagent.host.unit_state import UnitState, ended
 from hostagent.locations import Locations
 from hostagent.quadlet import MARKER

@@ -85,7 +85,7 @@ def table(
     keys: list[Key],
 ) -> Table:
     # Revoked keys count here, so that revoking the last one doesn't open the door to all.
-    keys = [key for key in keys if key.group in (None, group)]
+    keys = [key for key in keys if key.is_for(group)]
     needs_key = Gateway(keys=own_rules.keys).needs_key(bool(keys) or is_exposed)
     return Table(
         own_rules, own_servers, usual, needs_key, frozenset(key.sha256 for key in keys if not key.revoked_at)

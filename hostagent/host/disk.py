@@ -1,6 +1,8 @@
-"""Writing that survives a power cut."""
+"""Room on a disk, and writing that survives a power cut."""
 
 import os
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -21,3 +23,9 @@ def replace_file(path: Path, content: bytes) -> None:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def free_bytes(folders: Iterable[Path]) -> dict[str, int]:
+    """For each disk that these folders are on, or would be."""
+    existing = (next(it for it in (folder, *folder.parents) if os.path.exists(it)) for folder in folders)  # noqa: PTH110
+    return {str(it): shutil.disk_usage(it).free for it in {it.stat().st_dev: it for it in existing}.values()}
