@@ -1,12 +1,12 @@
 """Runs inside the test machine. Prints each sample as a line of JSON: its name, and its seconds."""
 
 import contextlib
-import http.client
 import itertools
 import json
 import os
 import re
 import shlex
+import socket
 import subprocess
 import sys
 import threading
@@ -35,17 +35,16 @@ def record(name, seconds):
 
 
 def request(port, path, body=None):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=CONNECT_S)
-    try:
-        connection.connect()
-        connection.sock.settimeout(300 if body else HEALTH_S)
-        connection.request("POST" if body else "GET", path, body and json.dumps(body))
-        (response := connection.getresponse()).read()
-        return response.status
-    except (OSError, http.client.HTTPException):
-        return None
-    finally:
-        connection.close()
+    """On a bare socket: polling with http.client took a sixth of the machine's one CPU."""
+    content = json.dumps(body) if body else ""
+    head = f"{'POST' if body else 'GET'} {path} HTTP/1.0\r\nHost: localhost\r\nContent-Length: {len(content)}"
+    with socket.socket() as connection, contextlib.suppress(OSError, ValueError):
+        connection.settimeout(CONNECT_S)
+        connection.connect(("127.0.0.1", port))
+        connection.settimeout(300 if body else HEALTH_S)
+        connection.sendall(f"{head}\r\nContent-Type: application/json\r\n\r\n{content}".encode())
+        return int(connection.recv(2**16)[9:12])
+    return None
 
 
 def await_health(port, path="/health"):

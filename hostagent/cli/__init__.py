@@ -56,6 +56,8 @@ def main(
 @command(hidden=True, is_local=True)
 def daemon(session: Session) -> None:
     """Runs the daemon. hostagent.service calls this."""
+    # podman and structlog load rich if they can. It takes 5 MB, and the daemon draws nothing.
+    sys.modules["rich"] = None  # type: ignore[assignment]
     try:
         from hostagent.agent.daemon import run
     except ModuleNotFoundError as error:
