@@ -37,13 +37,13 @@ OPEN_STREAMS = 1000
 async def stream(session, url, tokens):
     """Seconds to the first token."""
     body = {
-        **{"model": "m", "messages": [{"role": "user", "content": "Count."}], "max_tokens": tokens},
-        **{
-            "stream": True,
-            "temperature": 0,
-            "ignore_eos": True,
-            "grammar": "root ::= [a-z]+" if tokens != THROUGHPUT_TOKENS else "",
-        },
+        "model": "m",
+        "messages": [{"role": "user", "content": "Count."}],
+        "max_tokens": tokens,
+        "stream": True,
+        "temperature": 0,
+        "ignore_eos": True,
+        "grammar": "root ::= [a-z]+" if tokens != THROUGHPUT_TOKENS else "",
     }
     began, arrivals = time.perf_counter(), []
     async with session.post(f"{url}/v1/chat/completions", json=body) as response:

@@ -182,21 +182,10 @@ def starts(server):
         f"Notify=healthy\nHealthCmd={json.dumps(curl)}\nHealthInterval=2s\nHealthRetries=99\n"
     )
     run("systemctl", "daemon-reload")
-    run("podman", "create", "--name=draft", IMAGE)
-    run(
-        "podman",
-        "commit",
-        "-q",
-        "-c",
-        "ENTRYPOINT=[]",
-        "-c",
-        "CMD=[]",
-        "-c",
-        "ENV=PATH=/app/bin",
-        "draft",
-        "localhost/rama:1",
-    )
-    run("podman", "rm", "draft")
+    # RamaLama names the program itself.
+    Path("/srv/context").mkdir(exist_ok=True)
+    Path("/srv/context/Containerfile").write_text(f"FROM {IMAGE}\nENTRYPOINT []\nENV PATH=/app/bin\n")
+    run("podman", "build", "--tag=localhost/rama:1", "/srv/context")
     ramalama = ["env", "PYTHONPATH=/srv/ramalama", "python3", "-c", "from ramalama.cli import main; main()"]
     run(*ramalama, "pull", f"file://{MODEL}")
     options = [

@@ -2,11 +2,17 @@
 
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter
+from pydantic import ConfigDict, TypeAdapter
 
 T = TypeVar("T")
 
 _adapters: dict[type, TypeAdapter[Any]] = {}
+
+
+class Strict:
+    """For what a client sends: an unknown key or a value of another type is refused."""
+
+    __pydantic_config__ = ConfigDict(extra="forbid", strict=True)
 
 
 def dump(value: Any) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from hostagent.config.host import Host
+from hostagent.config.names import is_yaml
 from hostagent.findings import Failure, Invalid, Refused, suggest
 from hostagent.memory.cards import Reading
 from hostagent.sizes import GIB
@@ -60,16 +61,14 @@ def host_text(
     ]
     # The order gives the indexes, so a list with a hole would be wrong.
     is_known = cards and all(size for _, size in cards)
+    example_gpus = "#gpus:\n#  - {name: NVIDIA L4, memory: 21.95 GiB, count: 1}"
+    cache = hub_cache and f"hub_cache: {json.dumps(hub_cache, ensure_ascii=False)}"
     return TEMPLATE.format(
         port=port or Host().port,
         listen=json.dumps(listen) if listen and ":" in listen else listen or Host().listen,
         default=f"default: {default}" if default else "#default: NAME",
-        gpus="\n".join(["gpus:", *lines])
-        if is_known
-        else "#gpus:\n#  - {name: NVIDIA L4, memory: 21.95 GiB, count: 1}",
-        cache=f"hub_cache: {json.dumps(hub_cache, ensure_ascii=False)}"
-        if hub_cache
-        else "#hub_cache: /srv/huggingface/hub",
+        gpus="\n".join(["gpus:", *lines]) if is_known else example_gpus,
+        cache=cache or "#hub_cache: /srv/huggingface/hub",
         token=f"hub_token_secret: {token_secret}" if token_secret else "#hub_token_secret: hf-token",
     )
 
@@ -86,10 +85,7 @@ def example(name: str) -> dict[str, str]:
 def existing(folder: Path, name: str) -> Path | None:
     """The file that the configuration would take for the same one."""
     stem = Path(name).stem.lower()
-    return next(
-        (it for it in folder.glob("*") if it.stem.lower() == stem and it.suffix.lower() in (".yaml", ".yml")),
-        None,
-    )
+    return next((it for it in folder.glob("*") if is_yaml(it) and it.stem.lower() == stem), None)
 
 
 def write_new(folder: Path, files: Mapping[str, str]) -> list[str]:

@@ -30,8 +30,17 @@ class Contract:
     def put(self, folder, name, *args, is_pinned=True):
         image = self.podman.find(self.image)
         revision = Revision(
-            *(name, "contract", "container", name, image if is_pinned else replace(image, id=None)),
-            *("127.0.0.1", 8090, 8090, "/", "health", 120),
+            name,
+            "contract",
+            "container",
+            name,
+            image if is_pinned else replace(image, id=None),
+            "127.0.0.1",
+            8090,
+            8090,
+            "/",
+            "health",
+            120,
             entrypoint=("python3", "-c", SERVER),
             args=args,
             host_network=True,

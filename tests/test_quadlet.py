@@ -48,8 +48,15 @@ def test_the_reference_profile_has_what_tensor_parallelism_needs(cli, tmp_path):
         command_line(generate(tmp_path, cli("--config", path.parent, "render", path.stem).stdout))
     )
     for expected in (
-        *("--shm-size 10g", "--pids-limit -1", "--network host", "label=disable", "nvidia.com/gpu=3"),
-        *("--enforce-eager", "--tool-call-parser hermes", '"num_speculative_tokens":5', "-cache:/cache"),
+        "--shm-size 10g",
+        "--pids-limit -1",
+        "--network host",
+        "label=disable",
+        "nvidia.com/gpu=3",
+        "--enforce-eager",
+        "--tool-call-parser hermes",
+        '"num_speculative_tokens":5',
+        "-cache:/cache",
     ):
         assert expected in line
 

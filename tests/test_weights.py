@@ -5,9 +5,9 @@ from hostagent.config.profile import ModelReference
 from hostagent.findings import Refused
 
 GGUFS = [
-    *("m-Q4_K_M.gguf", "m-Q4_K.gguf", "m-UD-Q4_K_XL.gguf", "m.iq4_nl.gguf", "m-BF16.gguf", "mmproj-F16.gguf"),
-    *("Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf", "m-Q6_K-00001-of-00002.gguf"),
-]
+    "m-Q4_K_M.gguf", "m-Q4_K.gguf", "m-UD-Q4_K_XL.gguf", "m.iq4_nl.gguf", "m-BF16.gguf", "mmproj-F16.gguf",
+    "Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf", "m-Q6_K-00001-of-00002.gguf",
+]  # fmt: skip
 
 
 def select(names, quantization=None, weight_format="gguf"):

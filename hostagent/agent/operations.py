@@ -12,10 +12,10 @@ from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Progress
 from hostagent.agent.resolve import Resolver, require_intact
 from hostagent.agent.switch import Resolve, Transaction, Trial
-from hostagent.config.host import MAIN_GROUP
-from hostagent.config.values import quoted
+from hostagent.codec import Strict
+from hostagent.config.host import MAIN_GROUP, require_group
 from hostagent.exits import Exit
-from hostagent.findings import Failure, Finding, Invalid, Refused, suggest
+from hostagent.findings import Failure, Finding, Invalid, Refused
 from hostagent.records import Displaced, Outcome, Switch
 from hostagent.revision import Revision
 
@@ -34,10 +34,8 @@ EXIT_CODES: dict[Outcome | None, Exit | None] = {
 
 
 @dataclass(frozen=True)
-class Request:
+class Request(Strict):
     """Names only: whoever can write a profile can run a container, and a client can't write one."""
-
-    __pydantic_config__ = {"extra": "forbid", "strict": True}  # noqa: RUF012
 
     profile: str | None = None
     group: str | None = None
@@ -214,8 +212,7 @@ class Operations:
             raise Refused.of("not-running", f"{request.profile} isn't running.", "See `hostagent status`.")
         declared = configuration.host.group_names if configuration.host else [MAIN_GROUP]
         known = {*declared, *(revision.group for revision in pulled.values())}
-        if (group := request.group or MAIN_GROUP) not in known:
-            raise Invalid.of("unknown-group", f"There is no group {quoted(group)}.", suggest(group, known))
+        require_group(group := request.group or MAIN_GROUP, known)
         return group
 
 

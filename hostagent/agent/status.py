@@ -45,10 +45,9 @@ def status(parts: Parts) -> dict[str, Any]:
     watched = (episode.finding for episode in parts.store.open_episodes())
     findings += (finding for finding in watched if (finding.code, finding.profile) not in said)
     planner = Planner(parts.host(), parts.nvml.read(), Shapes(None), parts.store.measurement)
-    budget = planner.budget([planner.demand(it, state) for it, state in memory_check.in_use(parts).items()])
     return {
         "groups": groups,
-        "gpus": gpus_in_use(budget),
+        "gpus": gpus_in_use(planner.budget_of(memory_check.in_use(parts))),
         "driver": planner.reading.driver,
         "switch": asdict(in_flight[0]) if in_flight else None,
         "findings": [asdict(finding) for finding in findings],

@@ -96,10 +96,8 @@ class Call(BaseHTTPRequestHandler):
                 code, answer = HTTPStatus.OK, self._route()
             except Exception as error:
                 failure = as_failure(error)
-                code, answer = (
-                    STATUSES.get(failure.exit_code, HTTPStatus.INTERNAL_SERVER_ERROR),
-                    failure.report(),
-                )
+                code = STATUSES.get(failure.exit_code, HTTPStatus.INTERNAL_SERVER_ERROR)
+                answer = failure.report()
             # A client that leaves stops nothing but its own stream.
             with contextlib.suppress(OSError):
                 self._send(code, answer)

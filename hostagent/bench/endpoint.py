@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from hostagent.findings import Failure, Invalid
 from hostagent.runtimes.causes import clean
+from hostagent.runtimes.secrecy import REDACTED
 from hostagent.sizes import MIB
 
 # A long prompt on a slow card is silent for minutes.
@@ -162,7 +163,7 @@ class Endpoint:
             connection.close()
 
     def _failed(self, cause: str) -> RequestFailed:
-        cause = clean(cause.replace(self.api_key or "\0", "[secret]"))[:300]
+        cause = clean(cause.replace(self.api_key or "\0", REDACTED))[:300]
         failure = RequestFailed.of(
             "request-failed", f"A request to {self.url} failed: {cause}", "See the server's log."
         )

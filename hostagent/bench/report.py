@@ -79,32 +79,17 @@ def details(result: Result) -> list[list[str]]:
             return _median(samples)
         return f"{_median(samples)} ({_number(min(samples))} to {_number(max(samples))})"
 
-    rows = [
-        [
-            "Context",
-            "Decode, tokens/s",
-            "First token, s",
-            "Prefill, tokens/s",
-            "Peak memory",
-            "Draft accepted",
-            "Errors",
-        ]
-    ]
-    for point in sorted(result.points, key=lambda it: it.context):
-        rows.append(
-            [
-                _context(point.context),
-                spread(point.decode_tps),
-                spread(point.ttft_s),
-                _median(point.prefill_speeds),
-            ]
-        )
-        rows[-1].append(format_bytes(point.peak_bytes) if point.peak_bytes else "-")
-        rows[-1] += [
-            "-" if point.draft_acceptance is None else f"{point.draft_acceptance:.0%}",
-            str(len(point.errors)),
-        ]
-    return rows
+    columns: dict[str, Callable[[Point], str]] = {
+        "Context": lambda it: _context(it.context),
+        "Decode, tokens/s": lambda it: spread(it.decode_tps),
+        "First token, s": lambda it: spread(it.ttft_s),
+        "Prefill, tokens/s": lambda it: _median(it.prefill_speeds),
+        "Peak memory": lambda it: format_bytes(it.peak_bytes) if it.peak_bytes else "-",
+        "Draft accepted": lambda it: "-" if it.draft_acceptance is None else f"{it.draft_acceptance:.0%}",
+        "Errors": lambda it: str(len(it.errors)),
+    }
+    points = sorted(result.points, key=lambda it: it.context)
+    return [list(columns), *([cell(point) for cell in columns.values()] for point in points)]
 
 
 def summary(results: Sequence[Result], reference_tps: float) -> list[list[str]]:

@@ -6,7 +6,18 @@ from pathlib import Path
 import click
 
 from hostagent import __version__
-from hostagent.cli import bench, changes, exports, keys, memory, profiles, reports, starting, upgrades
+from hostagent.cli import (
+    bench,
+    changes,
+    exports,
+    keys,
+    memory,
+    profiles,
+    quality,
+    reports,
+    starting,
+    upgrades,
+)
 from hostagent.cli.session import Session, command
 from hostagent.findings import Failure
 
@@ -89,6 +100,7 @@ for each in (
     *profiles.COMMANDS,
     *memory.COMMANDS,
     *bench.COMMANDS,
+    *quality.COMMANDS,
     *upgrades.COMMANDS,
     *starting.COMMANDS,
     *keys.COMMANDS,

@@ -66,15 +66,11 @@ def _drawing(gpu: Json, with_parts: bool) -> tuple[str, str, list[Segment], int 
 def _segments(claim: Json, total: int | None, with_parts: bool) -> Iterator[Segment]:
     claimed_bytes = claim["size"]["bytes"] if claim["size"] else 0
     row = (
-        *(
-            claim["name"],
-            f"{claimed_bytes / total:.2f}" if total and claim["size"] else "?",
-            figure(claim["size"]),
-        ),
-        *(
-            claim["size"] and claim["size"]["source"],
-            size(claim["used_bytes"]) if claim["note"] == "running" else "",
-        ),
+        claim["name"],
+        f"{claimed_bytes / total:.2f}" if total and claim["size"] else "?",
+        figure(claim["size"]),
+        claim["size"] and claim["size"]["source"],
+        size(claim["used_bytes"]) if claim["note"] == "running" else "",
         claim["note"],
     )
     if not with_parts or not claim["parts"] or not claim["parts"]["weights"]:

@@ -13,9 +13,18 @@ import click
 
 from hostagent.cli import live, text
 from hostagent.cli.changes import force_option, group_option, wait_option
-from hostagent.cli.client import Json
+from hostagent.cli.client import Json, reports_error
 from hostagent.cli.completion import profile_argument
 from hostagent.cli.follow import follow
+from hostagent.cli.measuring import (
+    FILE,
+    model_option,
+    require_one_target,
+    require_writable,
+    save,
+    show_comparison,
+    url_option,
+)
 from hostagent.cli.session import Session, command
 from hostagent.config.defaults import DEFAULT_OUTPUT_TOKENS, DEFAULT_REPEATS
 from hostagent.exits import Exit
@@ -24,15 +33,9 @@ from hostagent.findings import Invalid
 if TYPE_CHECKING:
     from hostagent.bench.results import Result
 
-FILE = click.Path(dir_okay=False, path_type=Path)
 VERDICT_EXITS = {"regressed": Exit.FAILED, "inconclusive": Exit.UNKNOWN}
 
 T = TypeVar("T")
-
-url_option = click.option(
-    "--url", metavar="URL", help="Any OpenAI-compatible server. Its key comes from $OPENAI_API_KEY."
-)
-model_option = click.option("--model", metavar="NAME", help="With --url.  [default: the first that it lists]")
 
 
 @click.group()
@@ -74,7 +77,7 @@ def run(
 ) -> None:
     """Measure the running PROFILE, or any server. Ctrl-C keeps what was measured."""
     from hostagent import codec
-    from hostagent.bench import report, results
+    from hostagent.bench import results
     from hostagent.bench.review import review
     from hostagent.config import values
 
@@ -91,38 +94,20 @@ def run(
         measured, findings = [_measure_url(url, model, request)], []
     else:
         answer = follow(session.client, "bench", request, expected_key="results")
-        measured, findings = (
-            [codec.load(results.Result, json.dumps(it)) for it in answer["results"]],
-            answer["findings"],
-        )
+        measured = [codec.load(results.Result, json.dumps(it)) for it in answer["results"]]
+        findings = answer["findings"]
 
     measured = [replace(result, findings=tuple(review(result))) for result in measured]
     files = [save(asdict(it), _file_for(it, output)) for it in measured if it.points]
     own_findings = [asdict(finding) for result in measured for finding in result.findings]
 
     def show(_: Json) -> None:
-        for result in measured:
-            click.secho(
-                text.printable(
-                    " ".join(
-                        filter(
-                            None, (result.name, result.attention_backend and f"({result.attention_backend})")
-                        )
-                    )
-                ),
-                bold=True,
-            )
-            header, *rows = report.details(result)
-            text.show_table(header, rows)
-        if len(measured) > 1:
-            header, *rows = report.summary(measured, report.REFERENCE_TPS)
-            click.echo()
-            text.show_table(header, rows)
+        _show_results(measured)
         text.show_findings(own_findings)
         for file in files:
             text.say(f"Saved {file}")
 
-    has_error = any(finding["severity"] == "error" for finding in (*findings, *own_findings))
+    has_error = reports_error([*findings, *own_findings])
     is_sound = measured and all(it.is_complete and not it.other_traffic for it in measured)
     result = (
         {"results": [asdict(it) for it in measured], "findings": findings} if vary else asdict(measured[0])
@@ -190,46 +175,18 @@ def report(
     session.finish(result, lambda _: text.say(f"Saved {output}") if output else click.echo(content, nl=False))
 
 
-def show_comparison(comparison: Json) -> None:
-    def cell(change: Json | None) -> str | None:
-        return (
-            f"{change['old']:.4g} → {change['new']:.4g} ({change['change']:+.1%}, "
-            f"noise {change['noise']:.1%})"
-            if change
-            else None
-        )
+def _show_results(measured: list["Result"]) -> None:
+    from hostagent.bench import report
 
-    rows = (
-        (it["context"], cell(it["decode"]), cell(it["prefill"]), it["verdict"]) for it in comparison["points"]
-    )
-    text.show_table(("CONTEXT", "DECODE, TOKENS/S", "PREFILL, TOKENS/S", "VERDICT"), rows)
-
-
-def require_one_target(url: str | None, profile: object, model: str | None) -> None:
-    if url and profile:
-        raise click.UsageError(
-            "--url is for a server that hostagent doesn't run; it takes no profile and no --vary."
-        )
-    if model and not url:
-        raise click.UsageError("--model goes with --url.")
-
-
-def require_writable(path: Path) -> None:
-    """Before a long run, not after it."""
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise Invalid.of("file-unwritable", f"Can't write {path}.", "Give another place with --output.")
-
-
-def save(content: Json | str, path: Path) -> Path:
-    try:
-        path.write_text(
-            content if isinstance(content, str) else json.dumps(content, indent=2) + "\n", encoding="utf-8"
-        )
-    except OSError as error:
-        raise Invalid.of(
-            "file-unwritable", f"Can't write {path}: {error.strerror}.", "Give another place with --output."
-        ) from error
-    return path
+    for result in measured:
+        backend = f" ({result.attention_backend})" if result.attention_backend else ""
+        click.secho(text.printable(result.name + backend), bold=True)
+        header, *rows = report.details(result)
+        text.show_table(header, rows)
+    if len(measured) > 1:
+        header, *rows = report.summary(measured, report.REFERENCE_TPS)
+        click.echo()
+        text.show_table(header, rows)
 
 
 def _file_for(result: "Result", output: Path | None) -> Path:

@@ -70,11 +70,8 @@ def _operate(session: Session, name: str, request: Json, show: Callable[[Json], 
 
 
 def show_outcome(result: Json) -> None:
-    profile, previous, took = (
-        result["profile"],
-        result["previous_profile"],
-        text.duration(result["duration_s"]),
-    )
+    profile, previous = result["profile"], result["previous_profile"]
+    took = text.duration(result["duration_s"])
     match result["outcome"]:
         case "done" if profile:
             text.say(

@@ -6,7 +6,7 @@ Importing http.client, which loads TLS and mail parsing, would add a third to ev
 import contextlib
 import json
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 from urllib.parse import quote, urlencode
 
@@ -91,6 +91,10 @@ def failure_of(answer: Json) -> Failure:
     kinds = (Invalid, Refused, RolledBack, Unknown)
     kind = next((kind for kind in kinds if kind.exit_code == answer["exit_code"]), Failure)
     return kind(*(Finding(**finding) for finding in answer["findings"]))
+
+
+def reports_error(findings: Iterable[Json]) -> bool:
+    return any(finding["severity"] == "error" for finding in findings)
 
 
 def segment(name: str) -> str:

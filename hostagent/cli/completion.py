@@ -5,6 +5,7 @@ import contextlib
 import click
 
 from hostagent import locations
+from hostagent.config.names import is_yaml
 
 
 def profile_names(context: click.Context, _parameter: click.Parameter, begun: str) -> list[str]:
@@ -12,10 +13,8 @@ def profile_names(context: click.Context, _parameter: click.Parameter, begun: st
     given = context.find_root().params
     with contextlib.suppress(OSError):
         files = (given.get("config") or locations.chosen(given.get("is_system")).config).iterdir()
-        names = (
-            it.stem for it in files if it.suffix.lower() in (".yaml", ".yml") and it.stem.lower() != "host"
-        )
-        return sorted(name for name in names if name.startswith(begun) and name[0] not in ".#")
+        names = (it.stem for it in files if is_yaml(it) and it.stem.lower() != "host")
+        return sorted(name for name in names if name.startswith(begun))
     return []
 
 

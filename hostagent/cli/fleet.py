@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 from hostagent.cli import text
-from hostagent.cli.client import Json
+from hostagent.cli.client import Json, reports_error
 from hostagent.cli.session import Session
 from hostagent.exits import Exit
 from hostagent.findings import Failure
@@ -43,6 +43,6 @@ def report(session: Session, path: str, show: Callable[[Json], None]) -> NoRetur
             click.echo()
             sys.stdout.flush()
     reached = [it for it in answers.values() if it["reachable"]]
-    has_error = any(finding["severity"] == "error" for it in reached for finding in it.get("findings", ()))
+    has_error = any(reports_error(it.get("findings", ())) for it in reached)
     exit_code = Exit.FAILED if has_error else Exit.DONE if len(reached) == len(answers) else Exit.UNKNOWN
     session.finish({"hosts": [answers[host] for host in session.hosts]}, lambda _: None, exit_code)

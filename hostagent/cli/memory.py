@@ -12,6 +12,24 @@ from hostagent.cli.session import Session, command
 from hostagent.findings import Invalid
 from hostagent.sizes import format_bytes
 
+FACTS = {
+    "runtime": "Runtime",
+    "version": "Version",
+    "attention_backend": "Attention backend",
+    "weights_bytes": "Weights",
+    "kv_bytes": "KV cache",
+    "became_ready": "Became ready",
+}
+OPTIONAL_FACTS = {
+    "draft_attention_backend": "Draft's backend",
+    "kv_tokens": "KV tokens",
+    "cuda_graphs": "CUDA graphs",
+    "graphs_bytes": "Graphs",
+    "compute_bytes": "Compute buffer",
+    "offloaded_layers": "Layers on GPUs",
+}
+"""Shown only where the log gives them."""
+
 
 @command()
 @profile_argument
@@ -57,10 +75,15 @@ def _show_plan(result: Json) -> None:
         ("PROFILE", "FITS", "WEIGHTS", "KV/REQUEST", "NEEDS", "CLAIMS", "CONTEXT", "LONGEST", "SOURCE"),
         (
             (
-                *(row["name"], {True: "yes", False: "NO", None: "unknown"}[row["fits"]]),
-                *(bars.size(row["weights_bytes"]), bars.size(row["kv_bytes"]), bars.figure(row["needs"])),
+                row["name"],
+                {True: "yes", False: "NO", None: "unknown"}[row["fits"]],
+                bars.size(row["weights_bytes"]),
+                bars.size(row["kv_bytes"]),
+                bars.figure(row["needs"]),
                 bars.size(row["claimed_bytes"]) if row["gpus"] else "no GPU",
-                *(row["context"], row["max_context"], row["source"]),
+                row["context"],
+                row["max_context"],
+                row["source"],
             )
             for row in result["profiles"]
         ),
@@ -76,20 +99,8 @@ def _show_diagnosis(result: Json) -> None:
             return "yes" if value else "no"
         return format_bytes(value) if key.endswith("_bytes") else text.printable(str(value))
 
-    always = {"runtime": "Runtime", "version": "Version", "attention_backend": "Attention backend"}
-    always |= {"weights_bytes": "Weights", "kv_bytes": "KV cache", "became_ready": "Became ready"}
-    where_known = {
-        "draft_attention_backend": "Draft's backend",
-        "kv_tokens": "KV tokens",
-        "cuda_graphs": "CUDA graphs",
-    }
-    where_known |= {
-        "graphs_bytes": "Graphs",
-        "compute_bytes": "Compute buffer",
-        "offloaded_layers": "Layers on GPUs",
-    }
-    for key, label in (always | where_known).items():
-        if key in always or result[key] is not None:
+    for key, label in (FACTS | OPTIONAL_FACTS).items():
+        if key in FACTS or result[key] is not None:
             click.echo(f"{label + ':':19}{shown(key)}")
     text.show_findings(result["findings"])
 

@@ -7,7 +7,7 @@ import time
 import click
 
 from hostagent.cli import bars, text
-from hostagent.cli.client import Json, NoDaemon
+from hostagent.cli.client import Json, NoDaemon, reports_error
 from hostagent.cli.completion import profile_argument
 from hostagent.cli.session import Session, command
 from hostagent.exits import Exit
@@ -31,8 +31,7 @@ def status(session: Session, watch: bool) -> None:
             _keep_showing(session)
         return
     result = session.client.get("/v1/status")
-    has_error = any(finding["severity"] == "error" for finding in result["findings"])
-    session.finish(result, _show_status, Exit.FAILED if has_error else Exit.DONE)
+    session.finish(result, _show_status, Exit.FAILED if reports_error(result["findings"]) else Exit.DONE)
 
 
 @command()
@@ -76,9 +75,13 @@ def _show_status(result: Json) -> None:
         ("GROUP", "PROFILE", "STATE", "FOR", "URL", "REVISION", "COMMITTED"),
         (
             (
-                *(group["name"], group["profile"], group["state"]),
+                group["name"],
+                group["profile"],
+                group["state"],
                 group["since"] and text.duration(max(time.time() - group["since"], 0)),
-                *(group["url"], group["revision"], group["committed"]),
+                group["url"],
+                group["revision"],
+                group["committed"],
             )
             for group in result["groups"]
         ),
@@ -109,10 +112,13 @@ def _show_history(result: Json) -> None:
         ("WHEN", "WHAT", "FROM", "OUTCOME", "TOOK", "BY", "NOTES"),
         (
             (
-                *(text.clock(switch["started_at"]), _action(switch), switch["previous_profile"]),
+                text.clock(switch["started_at"]),
+                _action(switch),
+                switch["previous_profile"],
                 switch["outcome"] or f"at {switch['step']}",
                 None if switch["duration_s"] is None else text.duration(switch["duration_s"]),
-                *(switch["actor"].partition(" (")[0], causes(switch)),
+                switch["actor"].partition(" (")[0],
+                causes(switch),
             )
             for switch in reversed(result["switches"])
         ),
@@ -123,11 +129,10 @@ def _show_history(result: Json) -> None:
             ("OPENED", "CLEARED", "FINDING", ""),
             (
                 (
-                    *(
-                        text.clock(it["opened_at"]),
-                        text.clock(it["cleared_at"]) if it["cleared_at"] else "still open",
-                    ),
-                    *(it["code"], it["message"].partition("\n")[0]),
+                    text.clock(it["opened_at"]),
+                    text.clock(it["cleared_at"]) if it["cleared_at"] else "still open",
+                    it["code"],
+                    it["message"].partition("\n")[0],
                 )
                 for it in reversed(result["findings"])
             ),

@@ -116,8 +116,12 @@ def doctor(session: Session, report: str | None) -> None:
     findings = [finding for found in checks.values() for finding in found]
     result: Json = {
         "versions": {
-            **{"hostagent": __version__, "system": seen.system, "systemd": seen.systemd},
-            **{"podman": seen.podman, "driver": seen.reading.driver, "selinux": seen.selinux},
+            "hostagent": __version__,
+            "system": seen.system,
+            "systemd": seen.systemd,
+            "podman": seen.podman,
+            "driver": seen.reading.driver,
+            "selinux": seen.selinux,
         },
         "checks": [{"name": name, "findings": list(map(asdict, found))} for name, found in checks.items()],
         "findings": list(map(asdict, findings)),

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from hostagent.config import document, values
 from hostagent.config.document import Place
-from hostagent.config.host import MAIN_GROUP, Host
-from hostagent.config.names import ACTIVE
+from hostagent.config.host import MAIN_GROUP, Host, require_group
+from hostagent.config.names import ACTIVE, is_yaml
 from hostagent.config.profile import Profile
 from hostagent.config.settings import Settings, Validated, validate
 from hostagent.findings import Finding, Invalid, suggest
@@ -63,9 +63,7 @@ class Configuration:
 
     def default(self, group: str) -> str:
         host = self.valid_host()
-        if group not in host.group_names:
-            message = f"There is no group {values.quoted(group)}."
-            raise Invalid.of("unknown-group", message, suggest(group, host.group_names))
+        require_group(group, host.group_names)
         if name := host.default_of(group):
             return name
         fix = "Name a profile, or set `default` in host.yaml."
@@ -139,7 +137,7 @@ def _files_by_name(folder: Path) -> dict[str, list[Path]]:
         ) from error
     files = defaultdict(list)
     for path in paths:
-        if path.suffix.lower() in (".yaml", ".yml") and not path.name.startswith((".", "#")):
+        if is_yaml(path):
             files["host" if path.stem.lower() == "host" else path.stem].append(path)
     if len(files.keys() - {"host"}) > MAX_PROFILES:
         message = f"{folder} holds more than {MAX_PROFILES} profiles."

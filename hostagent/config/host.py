@@ -1,5 +1,6 @@
 """The settings of `host.yaml`."""
 
+from collections.abc import Collection
 from typing import Annotated
 
 from pydantic import Field
@@ -7,6 +8,7 @@ from pydantic import Field
 from hostagent.config import values
 from hostagent.config.gateway import Gateway, OptionalGateway
 from hostagent.config.settings import Settings
+from hostagent.findings import Invalid, suggest
 
 MAIN_GROUP = "main"
 
@@ -103,3 +105,8 @@ class Host(Settings):
 
     def starts_at_boot(self, group: str) -> bool:
         return group not in self.group_names or self.group(group).start == "boot"
+
+
+def require_group(name: str, known: Collection[str]) -> None:
+    if name not in known:
+        raise Invalid.of("unknown-group", f"There is no group {values.quoted(name)}.", suggest(name, known))

@@ -77,11 +77,15 @@ def _volume(text: object, info: ValidationInfo) -> Mount:
     return Mount(source, values.parse_path(target), flags)
 
 
+def names_registry(image: str) -> bool:
+    registry, slash, _ = image.partition("/")
+    return bool(slash and re.search(r"[.:]|^localhost$", registry))
+
+
 def _image(text: str) -> str:
     example = "Write it like docker.io/vllm/vllm-openai:v0.28.0."
     image = values.matching(_IMAGE, "an image", example)(text.strip().removeprefix("docker://"))
-    registry, slash, _ = image.partition("/")
-    if not re.fullmatch(r"[0-9a-f]{64}", image) and not (slash and re.search(r"[.:]|^localhost$", registry)):
+    if not re.fullmatch(r"[0-9a-f]{64}", image) and not names_registry(image):
         raise BadValue(f"{quoted(text)} doesn't name its registry.", f"Did you mean docker.io/{image}?")
     return image
 

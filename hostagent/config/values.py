@@ -11,7 +11,7 @@ from typing import Annotated, TypeVar
 from pydantic import AfterValidator, BeforeValidator, PlainValidator
 
 from hostagent.findings import suggest
-from hostagent.sizes import GIB, KIB, MIB
+from hostagent.sizes import KIB, MIB
 
 FORMAT = 1
 MAX_TOKENS = 2**27
@@ -23,11 +23,10 @@ NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 NAME_RULE = "Use up to 63 letters, digits, dots, dashes and underscores, starting with a letter or digit."
 
 _NUMBER = r"(\d{1,15}(?:\.\d{0,15})?|\.\d{1,15})"
-_BYTE_UNITS = {
-    **{"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12},
-    **{"k": KIB, "m": MIB, "g": GIB, "t": KIB * GIB},
-    **{"ki": KIB, "mi": MIB, "gi": GIB, "ti": KIB * GIB},
-    **{"kib": KIB, "mib": MIB, "gib": GIB, "tib": KIB * GIB},
+_BYTE_UNITS: dict[str, int] = {
+    "b": 1,
+    **{f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)},
+    **{prefix + rest: KIB**power for power, prefix in enumerate("kmgt", 1) for rest in ("", "i", "ib")},
 }
 _SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
@@ -159,9 +158,8 @@ def parse_share(text: str) -> Share:
 
 
 def parse_loss(text: str) -> float:
-    if (found := re.fullmatch(rf"{_NUMBER}\s*(%?)", text.strip())) and 0 < (
-        part := float(found[1]) / (100 if found[2] else 1)
-    ) < 1:
+    found = re.fullmatch(rf"{_NUMBER}\s*(%?)", text.strip())
+    if found and 0 < (part := float(found[1]) / (100 if found[2] else 1)) < 1:
         return part
     raise BadValue(f"{quoted(text)} isn't a part of the whole.", "Write it like 5% or 0.05.")
 

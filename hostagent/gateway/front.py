@@ -64,10 +64,8 @@ class Front:
     async def _work(self, request: web.BaseRequest, table: Table, route: Route) -> web.StreamResponse:
         with contextlib.ExitStack() as until_answered:
             server, answer = await self._deliver(request, table, route, until_answered)
-            response, status = (
-                self._ending(web.StreamResponse(status=answer.status, reason=answer.reason)),
-                "broken",
-            )
+            response = self._ending(web.StreamResponse(status=answer.status, reason=answer.reason))
+            status = "broken"
             try:
                 status = str(answer.status) if await relay(request, answer, response) else status
             finally:

@@ -9,11 +9,11 @@ from hostagent.importing.launch import Launch, Option, left_out
 from hostagent.importing.shell import Shell
 
 RENAMED = {
-    **{"network_mode": "network", "working_dir": "workdir", "mem_limit": "memory", "cpuset": "cpuset-cpus"},
-    **{"devices": "device", "extra_hosts": "add-host", "stdin_open": "interactive", "labels": "label"},
-    **{"pull_policy": "pull", "logging": "log-driver", "stop_grace_period": "stop-timeout"},
-    **{"sysctls": "sysctl", "env_file": "env-file", "networks": "network", "userns_mode": "userns"},
-}
+    "network_mode": "network", "working_dir": "workdir", "mem_limit": "memory", "cpuset": "cpuset-cpus",
+    "devices": "device", "extra_hosts": "add-host", "stdin_open": "interactive", "labels": "label",
+    "pull_policy": "pull", "logging": "log-driver", "stop_grace_period": "stop-timeout", "sysctls": "sysctl",
+    "env_file": "env-file", "networks": "network", "userns_mode": "userns",
+}  # fmt: skip
 
 
 def launches(document: dict[str, Any], shell: Shell) -> list[Launch]:

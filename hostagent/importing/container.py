@@ -13,20 +13,10 @@ from hostagent.importing.run_command import SWITCHES
 
 # A profile has no key for these, and takes them in podman_args.
 PASSED_ON = {
-    *("add-host", "cap-add", "cap-drop", "cpu-shares", "cpus", "cpuset-cpus", "cpuset-mems", "device", "dns"),
-    *(
-        "group-add",
-        "hostname",
-        "ipc",
-        "memory",
-        "memory-swap",
-        "pid",
-        "pids-limit",
-        "privileged",
-        "read-only",
-    ),
-    *("security-opt", "sysctl", "tmpfs", "ulimit", "user", "userns", "workdir"),
-}
+    "add-host", "cap-add", "cap-drop", "cpu-shares", "cpus", "cpuset-cpus", "cpuset-mems", "device", "dns",
+    "group-add", "hostname", "ipc", "memory", "memory-swap", "pid", "pids-limit", "privileged", "read-only",
+    "security-opt", "sysctl", "tmpfs", "ulimit", "user", "userns", "workdir",
+}  # fmt: skip
 MANAGED = re.compile(
     r"attach|auto-update|cgroups|cidfile|detach|expose|health-.*|init|interactive|label|log-.*|no-healthcheck"
     r"|pull|quiet|replace|restart|rm|sdnotify|stop-.*|tty"

@@ -9,10 +9,10 @@ from hostagent.importing.run_command import entrypoint_of, read_options
 from hostagent.importing.shell import Shell
 
 RENAMED = {
-    **{"PublishPort": "publish", "AddDevice": "device", "AddCapability": "cap-add", "WorkingDir": "workdir"},
-    **{"DropCapability": "cap-drop", "EnvironmentFile": "env-file", "UserNS": "userns", "RunInit": "init"},
-    **{"HostName": "hostname", "DNS": "dns", "Notify": "sdnotify"},
-}
+    "PublishPort": "publish", "AddDevice": "device", "AddCapability": "cap-add", "WorkingDir": "workdir",
+    "DropCapability": "cap-drop", "EnvironmentFile": "env-file", "UserNS": "userns", "RunInit": "init",
+    "HostName": "hostname", "DNS": "dns", "Notify": "sdnotify",
+}  # fmt: skip
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "s": " "}
 
 

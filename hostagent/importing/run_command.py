@@ -11,17 +11,17 @@ from hostagent.importing.shell import Shell
 from hostagent.runtimes import RUNTIMES
 
 SHORT = {
-    **{"a": "attach", "c": "cpu-shares", "d": "detach", "e": "env", "h": "hostname", "i": "interactive"},
-    **{"l": "label", "m": "memory", "p": "publish", "P": "publish-all", "q": "quiet", "t": "tty"},
-    **{"u": "user", "v": "volume", "w": "workdir"},
-}
+    "a": "attach", "c": "cpu-shares", "d": "detach", "e": "env", "h": "hostname", "i": "interactive",
+    "l": "label", "m": "memory", "p": "publish", "P": "publish-all", "q": "quiet", "t": "tty", "u": "user",
+    "v": "volume", "w": "workdir",
+}  # fmt: skip
 # Every other option of either program takes a value.
 SWITCHES = {
-    *("detach", "disable-content-trust", "env-host", "http-proxy", "init", "interactive", "no-healthcheck"),
-    *("no-hostname", "no-hosts", "oom-kill-disable", "passwd", "privileged", "publish-all", "quiet"),
-    *("read-only", "read-only-tmpfs", "replace", "rm", "rmi", "rootfs", "sig-proxy", "tls-verify", "tty"),
-    *("unsetenv-all", "use-api-socket"),
-}
+    "detach", "disable-content-trust", "env-host", "http-proxy", "init", "interactive", "no-healthcheck",
+    "no-hostname", "no-hosts", "oom-kill-disable", "passwd", "privileged", "publish-all", "quiet",
+    "read-only", "read-only-tmpfs", "replace", "rm", "rmi", "rootfs", "sig-proxy", "tls-verify", "tty",
+    "unsetenv-all", "use-api-socket",
+}  # fmt: skip
 ENGINES = {"podman", "docker", "nvidia-docker", "nerdctl", "podman-remote"}
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from hostagent.config.profile import Mount
+from hostagent.config.profile import Mount, names_registry
 from hostagent.findings import Finding
 from hostagent.importing.container import Container
 from hostagent.importing.launch import Launch, gaps_in, left_out, noted
@@ -118,14 +118,12 @@ class _Translator:
                 )
             )
             self._container.has_every_gpu = True
-        registry, slash, _ = image.partition("/")
-        if (slash and re.search(r"[.:]|^localhost$", registry)) or not re.fullmatch(r"[\w./:@-]+", image):
+        if names_registry(image) or not re.fullmatch(r"[\w./:@-]+", image):
             return image
-        if not slash:
-            self._findings.append(
-                noted(f"{image} is taken for an image that was built here.", "Check image.")
-            )
-        return f"{'docker.io' if slash else 'localhost'}/{image}"
+        if "/" in image:
+            return f"docker.io/{image}"
+        self._findings.append(noted(f"{image} is taken for an image that was built here.", "Check image."))
+        return f"localhost/{image}"
 
     def _move_secrets(self) -> None:
         container = self._container

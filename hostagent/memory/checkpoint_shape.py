@@ -10,19 +10,24 @@ Settings = Mapping[str, Any]
 
 # A new type may hide what decides its cache in a key that is never read here, so only these are trusted.
 MODEL_TYPES = {
-    *("llama", "mistral", "ministral", "ministral3", "mixtral", "smollm3", "phi", "phi3", "phimoe", "gpt2"),
-    *("qwen2", "qwen2_moe", "qwen2_vl", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe"),
-    *("qwen3_next", "qwen3_5", "qwen3_5_moe", "gemma", "gemma2", "gemma3", "gpt_oss", "cohere", "cohere2"),
-    *("granite", "granitemoe", "granitemoeshared", "granitemoehybrid", "bamba", "jamba", "nemotron_h"),
-    *("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4", "glm4_moe", "glm4_moe_lite", "minimax_m2", "llama4"),
-    *("olmo", "olmo2", "olmo3", "olmoe", "starcoder2", "internlm2", "gpt_neox", "stablelm", "seed_oss"),
-}
+    "llama", "mistral", "ministral", "ministral3", "mixtral", "smollm3", "phi", "phi3", "phimoe", "gpt2",
+    "qwen2", "qwen2_moe", "qwen2_vl", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe",
+    "qwen3_next", "qwen3_5", "qwen3_5_moe", "gemma", "gemma2", "gemma3", "gpt_oss", "cohere", "cohere2",
+    "granite", "granitemoe", "granitemoeshared", "granitemoehybrid", "bamba", "jamba", "nemotron_h",
+    "deepseek_v2", "deepseek_v3", "kimi_k2", "glm4", "glm4_moe", "glm4_moe_lite", "minimax_m2", "llama4",
+    "olmo", "olmo2", "olmo3", "olmoe", "starcoder2", "internlm2", "gpt_neox", "stablelm", "seed_oss",
+}  # fmt: skip
 WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "cohere2": 4}
 # Gemma 3's multimodal checkpoints leave out what equals Transformers' defaults.
 DEFAULTS: dict[str, Settings] = {
     "gemma3": {
-        **{"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096},
-        **{"vocab_size": 262_208, "max_position_embeddings": 131_072, "tie_word_embeddings": True},
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "sliding_window": 4096,
+        "vocab_size": 262_208,
+        "max_position_embeddings": 131_072,
+        "tie_word_embeddings": True,
     },
     **{name: {"tie_word_embeddings": True} for name in ("gemma", "gemma2", "cohere", "cohere2", "gpt2")},
 }
@@ -44,10 +49,8 @@ def read(files: Mapping[str, Readable]) -> Shape:
     if model_type not in MODEL_TYPES:
         raise not_understood(f"The architecture {model_type[:40]!r} isn't one that hostagent knows")
 
-    width, vocabulary = (
-        dimension(settings, "hidden_size", "n_embd"),
-        dimension(settings, "vocab_size", default=0),
-    )
+    width = dimension(settings, "hidden_size", "n_embd")
+    vocabulary = dimension(settings, "vocab_size", default=0)
     return Shape(
         architecture=model_type,
         layers=tuple(_layer(settings, kind) for kind in _layer_kinds(model_type, settings)),

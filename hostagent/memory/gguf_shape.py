@@ -19,11 +19,11 @@ Settings = Mapping[str, object]
 
 # llama.cpp keeps a full cache for these even where the file names a window.
 FULL_ATTENTION = {
-    *("llama", "mistral3", "qwen2", "qwen2moe", "qwen2vl", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"),
-    *("gemma", "phi2", "phi3", "phimoe", "granite", "granitemoe", "command-r", "starcoder2", "stablelm"),
-    *("internlm2", "olmo", "olmoe", "falcon", "gpt2", "gptneox", "glm4", "glm4moe", "chatglm", "smollm3"),
-    *("minimax-m2", "nemotron", "exaone", "seed_oss", "deepseek", "deepseek2", "ernie4_5", "ernie4_5-moe"),
-}
+    "llama", "mistral3", "qwen2", "qwen2moe", "qwen2vl", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe",
+    "gemma", "phi2", "phi3", "phimoe", "granite", "granitemoe", "command-r", "starcoder2", "stablelm",
+    "internlm2", "olmo", "olmoe", "falcon", "gpt2", "gptneox", "glm4", "glm4moe", "chatglm", "smollm3",
+    "minimax-m2", "nemotron", "exaone", "seed_oss", "deepseek", "deepseek2", "ernie4_5", "ernie4_5-moe",
+}  # fmt: skip
 # Every Nth layer sees the whole context, and the others a window.
 WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "gpt-oss": 2, "cohere2": 4, "olmo2": 4}
 # A layer without KV heads is a state-space layer.

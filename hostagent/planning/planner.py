@@ -1,6 +1,6 @@
 """Turns revisions into demands on this host's cards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from hostagent.config.host import Host
 from hostagent.findings import Finding
@@ -40,6 +40,9 @@ class Planner:
 
     def budget(self, demands: Sequence[Demand]) -> Budget:
         return Budget(self.cards, self._host.reserved, demands)
+
+    def budget_of(self, in_use: Mapping[Revision, str]) -> Budget:
+        return self.budget([self.demand(revision, state) for revision, state in in_use.items()])
 
     def demand(self, revision: Revision, state: str = "", shapes_from: Shapes | None = None) -> Demand:
         runtime = RUNTIMES[revision.runtime]

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hostagent.findings import Finding
+from hostagent.runtimes.secrecy import redact
 
 MAX_LINE_CHARACTERS = 2000
 
 _COLOUR = re.compile(r"(\x1b|\^\[|#033|\\x1b|\\u001b)\[[0-9;?]*[A-Za-z]")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
-_SECRET = re.compile(r"""\bhf_[A-Za-z0-9]{20,}|(?<=Bearer )\S+|(?<=api_key['"]: )(\[[^]]*]|'[^']*')""")
 _COMPLAINT = re.compile(r"\b(\w*Error|\w*Exception|error|fatal|FATAL|panic)\b")
 # systemd's and Podman's own accounts say that it died, never why.
 _BYSTANDER = re.compile(
@@ -54,7 +54,7 @@ CONTAINER_CAUSES = (
 def clean(line: str) -> str:
     """A log line that is safe to print and to store."""
     line = _CONTROL.sub("", _COLOUR.sub("", line[:MAX_LINE_CHARACTERS]))
-    return _SECRET.sub("[secret]", line).rstrip()
+    return redact(line).rstrip()
 
 
 def known_cause(lines: Sequence[str], causes: Sequence[Cause]) -> Finding | None:

@@ -8,7 +8,8 @@ _VARIABLE = re.compile(r"(^|_)(TOKEN|API_?KEY|SECRET|PASSWORD|PASSWD|(ACCESS|SEC
 _FLAG = r"--?(?:hft|(?:hf[-_]|auth[-_]|access[-_]|api[-_])?token|api[-_]?key|password|secret)"
 HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 _INSIDE_TEXT = re.compile(
-    rf"""{HUB_TOKEN.pattern}|\b(?:sk-|hak_)[\w-]{{20,}}|(?<=://)[^/\s:@]*:[^/\s@]+(?=@)"""
+    r"""\bhf_[A-Za-z0-9]{20,}|\b(?:sk-|hak_)[\w-]{20,}|(?<=://)[^/\s:@]*:[^/\s@]+(?=@)"""
+    r"""|(?<=api_key['"]: )(?:\[[^]]*]|'[^']*')"""
     rf"""|(?P<kept>(?<![\w-])(?:{_FLAG}[ =]+|Bearer """
     r"""|[A-Z_]{0,40}(?:TOKEN|API_KEY|PASSWORD)=)["']?)[^\s"']+"""
 )

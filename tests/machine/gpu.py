@@ -17,12 +17,10 @@ CDI = {
 
 def vllm(fraction, **settings):
     return {
-        **{
-            "runtime": "vllm",
-            "image": "localhost/vllm:latest",
-            "model": "/srv/models/small",
-            "context": "4k",
-        },
+        "runtime": "vllm",
+        "image": "localhost/vllm:latest",
+        "model": "/srv/models/small",
+        "context": "4k",
         "gpu_memory": fraction,
         "env": {
             "STANDIN_GPU_MIB": 24000,

@@ -44,8 +44,11 @@ class _Builder:
     def settings(self):
         kv_heads = [0 if self.is_state_space(layer) else self.kv_heads for layer in range(self.layers)]
         values = {
-            **{"block_count": self.layers, "context_length": 32768, "embedding_length": self.width},
-            **{"feed_forward_length": self.width, "attention.head_count": self.heads},
+            "block_count": self.layers,
+            "context_length": 32768,
+            "embedding_length": self.width,
+            "feed_forward_length": self.width,
+            "attention.head_count": self.heads,
             "attention.head_count_kv": kv_heads if self.architecture == "granitehybrid" else self.kv_heads,
             "attention.layer_norm_rms_epsilon": 1e-5,
         }
@@ -61,14 +64,17 @@ class _Builder:
             }
         if self.architecture == "deepseek2":
             values |= {
-                **{"attention.head_count_kv": 1, "attention.key_length": 96, "attention.value_length": 64},
-                **{
-                    "attention.key_length_mla": 64,
-                    "attention.value_length_mla": 32,
-                    "attention.kv_lora_rank": 64,
-                },
-                **{"attention.q_lora_rank": 64, "rope.dimension_count": 32, "leading_dense_block_count": 1},
-                **{"expert_shared_count": 1, "expert_weights_scale": 1.0},
+                "attention.head_count_kv": 1,
+                "attention.key_length": 96,
+                "attention.value_length": 64,
+                "attention.key_length_mla": 64,
+                "attention.value_length_mla": 32,
+                "attention.kv_lora_rank": 64,
+                "attention.q_lora_rank": 64,
+                "rope.dimension_count": 32,
+                "leading_dense_block_count": 1,
+                "expert_shared_count": 1,
+                "expert_weights_scale": 1.0,
             }
         if self.is_state_space(0):
             values |= {"ssm.conv_kernel": 4, "ssm.inner_size": 2 * self.width, "ssm.state_size": 128}
@@ -87,9 +93,14 @@ class _Builder:
         width, heads, size = self.width, self.heads, self.head_size
         if self.architecture == "deepseek2":
             return {
-                **{"attn_q_a": (64, width), "attn_q_a_norm": (64,), "attn_q_b": (heads * 64, 64)},
-                **{"attn_kv_a_mqa": (96, width), "attn_kv_a_norm": (64,), "attn_output": (width, heads * 32)},
-                **{"attn_k_b": (heads, 64, 32), "attn_v_b": (heads, 32, 64)},
+                "attn_q_a": (64, width),
+                "attn_q_a_norm": (64,),
+                "attn_q_b": (heads * 64, 64),
+                "attn_kv_a_mqa": (96, width),
+                "attn_kv_a_norm": (64,),
+                "attn_output": (width, heads * 32),
+                "attn_k_b": (heads, 64, 32),
+                "attn_v_b": (heads, 32, 64),
             }
         shapes = {"attn_q": (heads * size, width), "attn_output": (width, heads * size)}
         shapes |= dict.fromkeys(("attn_k", "attn_v"), (self.kv_heads * size, width))
@@ -103,9 +114,14 @@ class _Builder:
         inner, heads = 2 * self.width, self.width // 32
         channels = inner + 2 * 128
         return {
-            **{"ssm_in": (inner + channels + heads, self.width), "ssm_out": (self.width, inner)},
-            **{"ssm_conv1d": (channels, 4), "ssm_conv1d.bias": (channels,), "ssm_dt.bias": (heads,)},
-            **{"ssm_a": (heads, 1), "ssm_d": (heads, 1), "ssm_norm": (1, inner)},
+            "ssm_in": (inner + channels + heads, self.width),
+            "ssm_out": (self.width, inner),
+            "ssm_conv1d": (channels, 4),
+            "ssm_conv1d.bias": (channels,),
+            "ssm_dt.bias": (heads,),
+            "ssm_a": (heads, 1),
+            "ssm_d": (heads, 1),
+            "ssm_norm": (1, inner),
         }
 
     def feed_forward(self, layer):

@@ -110,28 +110,17 @@ class Machine(Reachable):
         accelerator = os.environ.get("HOSTAGENT_TEST_ACCEL", "tcg")
         self.qemu = subprocess.Popen(
             [
-                *("qemu-system-x86_64", "-nodefaults", "-display", "none", "-no-reboot"),
-                *(
-                    "-machine",
-                    "q35",
-                    "-accel",
-                    accelerator,
-                    "-cpu",
-                    "max",
-                    "-smp",
-                    str(self.cpus),
-                    "-m",
-                    "4G",
-                ),
-                *("-kernel", self.disk_folder / "vmlinuz", "-append", f"{KERNEL_OPTIONS} {FOR_SPEED}"),
+                "qemu-system-x86_64", "-nodefaults", "-display", "none", "-no-reboot",
+                "-machine", "q35", "-accel", accelerator, "-cpu", "max", "-smp", str(self.cpus), "-m", "4G",
+                "-kernel", self.disk_folder / "vmlinuz", "-append", f"{KERNEL_OPTIONS} {FOR_SPEED}",
                 # This kernel has NVMe built in, so it needs no initrd.
-                *("-drive", f"{self.drive},if=none,id=disk", "-device", "nvme,drive=disk,serial=root"),
-                *("-netdev", f"user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{self.ssh_port}-:22"),
-                *("-device", "virtio-net-pci,netdev=net,romfile=", "-device", "virtio-rng-pci"),
-                *("-serial", f"file:{self.scratch}/console.log"),
+                "-drive", f"{self.drive},if=none,id=disk", "-device", "nvme,drive=disk,serial=root",
+                "-netdev", f"user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{self.ssh_port}-:22",
+                "-device", "virtio-net-pci,netdev=net,romfile=", "-device", "virtio-rng-pci",
+                "-serial", f"file:{self.scratch}/console.log",
             ],
             stdin=subprocess.DEVNULL,
-        )
+        )  # fmt: skip
 
     def power_off(self):
         self.run("systemctl poweroff", check=False)
@@ -157,7 +146,15 @@ class Machine(Reachable):
             "ControlPersist": "yes",
         }
         return [
-            *("ssh", "-F", "none", "-i", self.disk_folder / "key", "-p", str(self.ssh_port), *options),
+            "ssh",
+            "-F",
+            "none",
+            "-i",
+            self.disk_folder / "key",
+            "-p",
+            str(self.ssh_port),
+            *options,
             *(f"-o{name}={value}" for name, value in settings.items()),
-            *("root@127.0.0.1", f"set -e\n{script}"),
+            "root@127.0.0.1",
+            f"set -e\n{script}",
         ]

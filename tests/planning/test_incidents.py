@@ -115,8 +115,12 @@ def test_the_reference_profiles_fit_their_hosts(cli, folder, host):
     # Granite 3B as a 2.1 GB GGUF whose weights are a hole.
     writer = gguf.GGUFWriter(path := folder / "granite-3b.gguf", "granite")
     for key, value in {
-        **{"block_count": 40, "embedding_length": 2560, "feed_forward_length": 8192, "vocab_size": 100352},
-        **{"attention.head_count": 40, "attention.head_count_kv": 8},
+        "block_count": 40,
+        "embedding_length": 2560,
+        "feed_forward_length": 8192,
+        "vocab_size": 100352,
+        "attention.head_count": 40,
+        "attention.head_count_kv": 8,
     }.items():
         writer.add_uint32(f"granite.{key}", value)
     writer.add_tensor_info(

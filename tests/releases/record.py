@@ -32,43 +32,12 @@ from tests.xdg import empty_folders
 TAG = "docker.io/vllm/vllm-openai:nightly"
 SWEEP = "--contexts 256,512 --repeats 3 --output-tokens 4"
 COMMANDS = [
-    *(
-        "check",
-        "list",
-        "pull a",
-        "switch a --dry-run",
-        "switch a",
-        "switch dies",
-        "stop",
-        "rollback",
-        "switch x",
-    ),
-    *(
-        "render x",
-        "plan",
-        "diagnose server.log",
-        f"bench run {SWEEP} -o speeds.json",
-        "quality --skip code -o quality.json",
-    ),
-    *(
-        "bench compare speeds.json speeds.json",
-        "upgrade --check",
-        "upgrade",
-        "prune",
-        "status",
-        "history",
-        "switch absent",
-    ),
-    *(
-        "key create ci",
-        "key list",
-        "key revoke ci",
-        "export litellm",
-        "export kserve x",
-        "import run.sh",
-        "init",
-    ),
-]
+    "check", "list", "pull a", "switch a --dry-run", "switch a", "switch dies", "stop", "rollback",
+    "switch x", "render x", "plan", "diagnose server.log", f"bench run {SWEEP} -o speeds.json",
+    "quality --skip code -o quality.json", "bench compare speeds.json speeds.json", "upgrade --check",
+    "upgrade", "prune", "status", "history", "switch absent", "key create ci", "key list", "key revoke ci",
+    "export litellm", "export kserve x", "import run.sh", "init",
+]  # fmt: skip
 EXIT_CODES = {"switch dies": 4, "switch absent": 2, "init": 3}
 
 

@@ -18,10 +18,10 @@ from tests.samples import LLAMA, SIDECAR, VLLM, revision_of
 
 VLLM_FLAGS = yaml.safe_load(Path(__file__).with_name("vllm_flags.yaml").read_text())
 EVERY_VLLM_KEY = {
-    **{"context": "8k", "slots": 4, "tensor_parallel": 2, "gpu_memory": "90%", "dtype": "bfloat16"},
-    **{"quantization": "fp8", "kv_cache_dtype": "fp8", "attention_backend": "flashinfer"},
-    **{"cuda_graphs": False, "tool_parser": "hermes"},
-}
+    "context": "8k", "slots": 4, "tensor_parallel": 2, "gpu_memory": "90%", "dtype": "bfloat16",
+    "quantization": "fp8", "kv_cache_dtype": "fp8", "attention_backend": "flashinfer", "cuda_graphs": False,
+    "tool_parser": "hermes",
+}  # fmt: skip
 
 
 def vllm(version, **settings):

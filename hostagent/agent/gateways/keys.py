@@ -6,7 +6,9 @@ from dataclasses import asdict, dataclass, replace
 
 from hostagent.agent.operations import Result
 from hostagent.agent.parts import Parts
+from hostagent.codec import Strict
 from hostagent.config import values
+from hostagent.config.host import require_group
 from hostagent.findings import Finding, Invalid, Refused, suggest
 from hostagent.gateway.table import key_hash
 from hostagent.records import Key
@@ -15,9 +17,7 @@ MAX_KEYS = 10_000
 
 
 @dataclass(frozen=True)
-class KeyRequest:
-    __pydantic_config__ = {"extra": "forbid", "strict": True}  # noqa: RUF012
-
+class KeyRequest(Strict):
     name: str
     group: str | None = None
 
@@ -26,12 +26,8 @@ def create(parts: Parts, request: KeyRequest, actor: str) -> Result:
     host, keys = parts.configuration().valid_host(), parts.store.client_keys()
     if not values.NAME.fullmatch(request.name):
         raise Invalid.of("bad-name", f"A key can't be named {values.quoted(request.name)}.", values.NAME_RULE)
-    if request.group and request.group not in host.group_names:
-        raise Invalid.of(
-            "unknown-group",
-            f"There is no group {values.quoted(request.group)}.",
-            suggest(request.group, host.group_names),
-        )
+    if request.group:
+        require_group(request.group, host.group_names)
     if len(keys) >= MAX_KEYS:
         raise Refused.of(
             "too-many-keys", f"There are {MAX_KEYS:,} keys already.", "Share one among alike clients."

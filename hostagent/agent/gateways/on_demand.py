@@ -11,6 +11,7 @@ import structlog
 from hostagent.agent.operations import Operations, Result
 from hostagent.agent.progress import Progress, as_failure
 from hostagent.agent.resolve import Resolver, require_intact
+from hostagent.codec import Strict
 from hostagent.findings import Finding, Refused
 from hostagent.quadlet import unit_name
 from hostagent.records import Switch
@@ -24,9 +25,7 @@ NOT_YET: Result = {"findings": []}
 
 
 @dataclass(frozen=True)
-class StartRequest:
-    __pydantic_config__ = {"extra": "forbid", "strict": True}  # noqa: RUF012
-
+class StartRequest(Strict):
     profile: str
 
 
@@ -119,9 +118,8 @@ class OnDemand:
             or self._operations.under_way
         ):
             return None
-        return self._parts.systemd.details(
-            unit_name(revision.profile)
-        ).invocation, door.busy_file.stat().st_mtime_ns
+        unit = self._parts.systemd.details(unit_name(revision.profile))
+        return unit.invocation, door.busy_file.stat().st_mtime_ns
 
     def _group_that_allows(self, name: str) -> str:
         known = self._parts.store.units().get(name) or self._parts.configuration().profiles.get(name)

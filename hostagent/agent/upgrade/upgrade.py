@@ -20,12 +20,8 @@ from hostagent.runtimes.flags import Flags
 
 class Upgrade:
     def __init__(self, operations: Operations, current: Revision, progress: Progress) -> None:
-        self._operations, self._parts, self._current, self._progress = (
-            operations,
-            operations.parts,
-            current,
-            progress,
-        )
+        self._operations, self._parts = operations, operations.parts
+        self._current, self._progress = current, progress
         configuration = self._parts.configuration()
         self._resolver = Resolver(self._parts, configuration, current.profile)
         self._settings = configuration.profile(current.profile).upgrade

@@ -147,9 +147,8 @@ def _card_memory(card: Card, scene: Scene) -> Observations:
 
     # A server that takes a fixed share fills the card on purpose.
     is_filled_on_purpose = not has_stranger and any(it.demand.allowance_on(card) for it in scene.servers)
-    if (free := card.total_bytes - card.used_bytes) < scene.headroom.bytes_of(
-        card.total_bytes
-    ) and not is_filled_on_purpose:
+    free = card.total_bytes - card.used_bytes
+    if free < scene.headroom.bytes_of(card.total_bytes) and not is_filled_on_purpose:
         message = f"{describe(card)} has only {format_bytes(free)} free."
         yield Sighting(
             Finding("gpu-headroom-low", message, "Lower a context, or move something away.", "warning"),
@@ -188,10 +187,8 @@ def _server_setup(server: Server, scene: Scene) -> Observations:
     if start is None:
         yield from (Unsure(code, name) for code in ("backend-mismatch", "backend-changed", "backend-unknown"))
         return
-    asked, found = (
-        RUNTIMES[revision.runtime].asked_backend(revision.args, dict(revision.env)),
-        start.facts.attention_backend,
-    )
+    asked = RUNTIMES[revision.runtime].asked_backend(revision.args, dict(revision.env))
+    found = start.facts.attention_backend
     if found is None and (expected := asked or start.earlier_backend):
         message = f"{name}'s log doesn't say whether it uses the attention backend {expected}."
         finding = Finding("backend-unknown", message, "Check its speed: hostagent bench run", "warning")
@@ -241,11 +238,8 @@ def _server_memory(server: Server, scene: Scene) -> Observations:
 def _above_claim(server: Server) -> Observations:
     name, demand = server.revision.profile, server.demand
     for place, card in enumerate(demand.cards):
-        used_bytes, claim, allowance = (
-            card.used_by(name) if card else None,
-            demand.claim(place),
-            demand.allowance(place),
-        )
+        used_bytes = card.used_by(name) if card else None
+        claim, allowance = demand.claim(place), demand.allowance(place)
         if card is None or used_bytes is None:
             yield Unsure("above-claim", name)
         elif claim:

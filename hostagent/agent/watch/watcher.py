@@ -64,7 +64,7 @@ class Watcher:
         ]
         for name in self._trends.keys() - {revision.profile for revision in running}:
             del self._trends[name]
-        budget = planner.budget([planner.demand(revision, state) for revision, state in in_use.items()])
+        budget = planner.budget_of(in_use)
         stopping = [name for name, state in states.items() if not state.is_idle]
         scene = rules.Scene(reading, budget, host.watch.headroom, servers, stopping, parts.nvml.take_xids())
         self._tracker.update(rules.observe(scene), now)

@@ -9,6 +9,7 @@ from typing import Annotated
 from pydantic import Field
 
 from hostagent.config import document, values
+from hostagent.config.names import is_yaml
 from hostagent.config.settings import Settings, validate
 from hostagent.findings import Invalid, suggest
 
@@ -64,9 +65,7 @@ def load(files: Sequence[Path], skipped: Sequence[str]) -> list[Task]:
 
 
 def files_in(configuration: Path) -> list[Path]:
-    return sorted(
-        path for path in (configuration / "tasks").glob("[!.]*") if path.suffix.lower() in (".yaml", ".yml")
-    )
+    return sorted(filter(is_yaml, (configuration / "tasks").glob("*")))
 
 
 def _read(path: Path, content: bytes) -> Sequence[Task]:

@@ -21,9 +21,9 @@ RESERVED_FLAGS = {
 DRAFT_LAYER_FLAGS = ("--n-gpu-layers-draft", "--gpu-layers-draft", "--spec-draft-ngl", "-ngld")
 FLASH_ATTENTION = {"flash_attn": "on", "standard": "off", "auto": "auto"}
 CACHE_TYPE_BYTES = {
-    **{"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32},
-    **{"q5_1": 24 / 32, "q5_0": 22 / 32, "q4_1": 20 / 32, "q4_0": 18 / 32, "iq4_nl": 18 / 32},
-}
+    "f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32, "q4_1": 20 / 32,
+    "q4_0": 18 / 32, "iq4_nl": 18 / 32,
+}  # fmt: skip
 ALL_LAYERS = 999
 
 
