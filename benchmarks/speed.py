@@ -27,8 +27,8 @@ from tests.simulated_host import SimulatedHost
 from tests.standins import nvml
 from tests.xdg import empty_folders
 
-ROUNDS = 4
-COMMAND_ROUNDS = 40
+ROUNDS = 6
+COMMAND_ROUNDS = 60
 IDLE_S = 30
 EIGHT_GPUS = "gpu 24500 500\n" * 8
 GUEST_PARTS = ["switches", "starts", "swaps", "cold", "profiles"]
@@ -105,11 +105,11 @@ def in_guest(parts):
         show(name, values)
     added = {
         name: [ours - own for ours, own in zip(samples[f"start {name}"], samples["start alone"], strict=True)]
-        for name in ("hostagent", "ramalama", "healthy")
+        for name in ("hostagent", "model@", "ramalama", "healthy")
     }
     ratios = {
         "switch, command to first token": (
-            samples["hostagent to first token"],
+            samples["hostagent switch"],
             samples["floor switch"],
             1.15,
         ),
@@ -121,6 +121,8 @@ def in_guest(parts):
         ),
         "added to the load, against RamaLama": (added["hostagent"], added["ramalama"], 1),
         "added to the load, against Notify=healthy": (added["hostagent"], added["healthy"], 1),
+        "the same for systemctl start, against RamaLama": (added["model@"], added["ramalama"], 1),
+        "the same, against Notify=healthy": (added["model@"], added["healthy"], 1),
         "cold outage, read ahead against not": (samples["cold outage on"], samples["cold outage off"], 1),
         "200 profiles against 20": (samples["200 profiles"], samples["20 profiles"], 1.5),
     }

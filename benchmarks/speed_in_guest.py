@@ -104,7 +104,7 @@ def remove_floor():
     run("podman", "rm", "--force", "--ignore", "floor")
 
 
-def switch_with_steps(profile):
+def switch_with_steps(profile, name):
     marks = [("Command", time.monotonic())]
     with subprocess.Popen(["hostagent", "switch", profile], stderr=subprocess.PIPE, text=True) as command:
         marks += [
@@ -113,9 +113,9 @@ def switch_with_steps(profile):
         ]
     assert command.returncode == 0
     # The commit begins as soon as the first token is there.
-    record("hostagent to first token", dict(marks)["Committing"] - marks[0][1])
-    for (name, start), (_, end) in itertools.pairwise([*marks, ("", time.monotonic())]):
-        record(f"step {name}", end - start)
+    record(name, dict(marks)["Committing"] - marks[0][1])
+    for (step, start), (_, end) in itertools.pairwise([*marks, ("", time.monotonic())]):
+        record(f"{name}: {step}", end - start)
 
 
 def switches():
@@ -129,7 +129,7 @@ def switches():
             watcher.join()
             first_token(OTHER_PORT)
         with timed("hostagent to its exit"), watched("hostagent outage", OWN_PORT):
-            switch_with_steps(profile)
+            switch_with_steps(profile, "hostagent switch")
 
     for _ in range(ROUNDS):
         with timed("floor recovery", 2):
@@ -214,8 +214,12 @@ def starts(server):
             await_health(OTHER_PORT)
             first_token(OTHER_PORT)
         remove_floor()
-        with timed("start hostagent", 1):
-            run("hostagent", "switch", "b")
+        with timed("start model@", 1):
+            run("systemctl", "start", "model@b")
+            first_token(OWN_PORT)
+        run("systemctl", "stop", "model@b")
+        time.sleep(SETTLE_S)
+        switch_with_steps("b", "start hostagent")
 
 
 def swaps(server):
@@ -285,6 +289,9 @@ def many_profiles():
             run("hostagent", "switch", "b" if profile == "a" else "a")
             with timed(f"{count} profiles"):
                 run("hostagent", "switch", profile)
+        run("hostagent", "switch", profile)
+        with timed(f"{count} profiles: the reload after a switch", 0):
+            run("systemctl", "daemon-reload")
 
 
 def unpacked_server():
