@@ -6,7 +6,15 @@ from hostagent.agent.progress import Progress
 from hostagent.findings import Failure
 from hostagent.host import unit_files
 
-FAULTS = ("fails", "hangs", "killed before", "killed after")
+# Each fault, and whether the power is cut with it.
+STRIKES = [
+    ("fails", False),
+    ("hangs", False),
+    ("killed before", False),
+    ("killed before", True),
+    ("killed after", False),
+    ("killed after", True),
+]
 PARTS = ("store", "systemd", "podman", "journal", "servers")
 CHANGES = (
     "begin",

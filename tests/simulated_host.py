@@ -62,7 +62,7 @@ class SimulatedHost:
             systemd=self.systemd,
             podman=self.podman,
             journal=standins.Journal(self.systemd),
-            servers=standins.Servers(self.systemd),
+            servers=standins.Servers(self.systemd, self.podman),
             units=Units(self.locations, store, self.systemd, self._generator, nvml.read),
             nvml=nvml,
             cdi_folders=[self.locations.runtime],

@@ -186,13 +186,13 @@ class Transaction:
         except Exception:
             log.exception("writing units after a commit failed")
         self._report(*(it for it in self._parts.units.findings if it.profile == self._record.profile))
-        if self._target and self._record.displaced:
-            self._report(takeover.farewell(self._parts, self._record.displaced, self._target))
+        self._warn_of_displaced()
         return self._finish("done")
 
     def _enforce_commit(self) -> Switch:
         """A power cut between the commit and the unit files has booted the old choice."""
         units = self._parts.units
+        self._warn_of_displaced()
         try:
             if (running := units.running().get(self._record.group)) and running != self._target:
                 units.stop(running.profile)
@@ -205,6 +205,10 @@ class Transaction:
             self._report(*as_failure(error).findings, *self._explain(self._target))
             return self._finish("failed")
         return self._finish("done")
+
+    def _warn_of_displaced(self) -> None:
+        if self._target and self._record.displaced:
+            self._report(takeover.farewell(self._parts, self._record.displaced, self._target))
 
     def _undo(self, error: Exception | None) -> Switch:
         is_disrupted, displaced = self._record.step in DISRUPTIVE_STEPS, self._record.displaced

@@ -1,4 +1,4 @@
-"""Every call that a switch, a rollback or an upgrade makes to the outside, crossed with every fault.
+"""Every call that a switch, a rollback, a stop or an upgrade makes to the outside, crossed with every fault.
 
 The calls are found by running the code, so a new step is covered by itself. The quick tier takes the first
 call of each step that changes something; `scripts/test faults` takes them all.
@@ -20,7 +20,7 @@ from hostagent.agent.progress import Progress
 from hostagent.agent.upgrade.operations import UpgradeRequest, Upgrades
 from hostagent.findings import Failure
 from tests import samples
-from tests.injection import CHANGES, FAULTS, Killed
+from tests.injection import CHANGES, STRIKES, Killed
 from tests.simulated_host import SimulatedHost
 
 IMAGE = "docker.io/org/server:nightly"
@@ -35,6 +35,7 @@ OPERATIONS = {
         it.write_own(a={"args": ["--mute"]}) or (it.operations.switch, SwitchRequest("a"))
     ),
     "rollback": lambda it: (it.operations.rollback, SwitchRequest()),
+    "stop": lambda it: (it.operations.stop, SwitchRequest()),
     "upgrade": lambda it: (
         it.podman.registry.update({IMAGE: "3" * 64}) or (Upgrades(it.operations).upgrade, UpgradeRequest())
     ),
@@ -122,8 +123,9 @@ def strike(new_host, operation, number, fault, cuts_power):
             assert "rollback-failed" in samples.codes(record.findings)
             host.systemd.reboot()
         is_new = record.outcome == "done" and record.id > 2
-        assert host.serving() == ({record.profile: record.revision} if is_new else before)
-        assert host.parts.servers.is_healthy(host.parts.store.committed()["main"])
+        target = {record.profile: record.revision} if record.profile else {}
+        assert host.serving() == (target if is_new else before)
+        assert all(map(host.parts.servers.is_healthy, host.parts.store.committed().values()))
         assert not result or result.get("outcome") in (None, record.outcome)
         assert host.parts.gateways.door("main").hold_reason() is None
         host.assert_settled()
@@ -131,13 +133,12 @@ def strike(new_host, operation, number, fault, cuts_power):
 
 def strike_all(new_host, operation, numbers, calls):
     failures = []
-    for number, fault, cuts_power in itertools.product(numbers, FAULTS, (False, True)):
-        if fault.startswith("killed") or not cuts_power:
-            try:
-                strike(new_host, operation, number, fault, cuts_power)
-            except Exception as error:
-                failures.append(f"{number} {calls[number]} {fault} {cuts_power}: {error!r}"[:250])
-    print(f"{operation}: {len(numbers)} calls, {len(numbers) * 6} cases")
+    for number, (fault, cuts_power) in itertools.product(numbers, STRIKES):
+        try:
+            strike(new_host, operation, number, fault, cuts_power)
+        except Exception as error:
+            failures.append(f"{number} {calls[number]} {fault} {cuts_power}: {error!r}"[:250])
+    print(f"{operation}: {len(numbers)} calls, {len(numbers) * len(STRIKES)} cases")
     assert not failures, "\n".join(failures)
 
 

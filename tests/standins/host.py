@@ -130,8 +130,8 @@ class Journal:
 
 
 class Servers:
-    def __init__(self, systemd):
-        self.systemd = systemd
+    def __init__(self, systemd, podman):
+        self.systemd, self.podman = systemd, podman
         self.work = (0, 0)
 
     def activity(self, revision, metrics, api_key):
@@ -140,6 +140,9 @@ class Servers:
     def is_healthy(self, revision):
         text = self.systemd.running.get(unit_name(revision.profile), "--mute")
         return "--mute" not in text and revision_id(text) == revision.id
+
+    def is_answering(self, url):
+        return any(it.is_running for it in self.podman.containers())
 
     def verify(self, revision, api_key):
         if not self.is_healthy(revision):
@@ -152,6 +155,7 @@ class Podman:
         self.images = {}
         self.registry = {}
         self.outputs = {}
+        self.by_hand = {}
 
     def find(self, reference):
         image_id = reference if reference in self.images.values() else self.images.get(reference)
@@ -192,7 +196,19 @@ class Podman:
         return self.outputs.get(image.id, "")
 
     def containers(self):
-        return []
+        return list(self.by_hand.values())
+
+    def stop(self, container_id, timeout_s):
+        self._change(container_id, is_running=False)
+
+    def start(self, container_id):
+        self._change(container_id, is_running=True)
+
+    def rename(self, container_id, name):
+        self._change(container_id, name=name)
+
+    def _change(self, container_id, **changes):
+        self.by_hand[container_id] = replace(self.by_hand[container_id], **changes)
 
 
 def _finished(result):

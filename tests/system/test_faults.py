@@ -226,6 +226,27 @@ def test_a_boot_with_no_network_and_a_late_gpu_and_the_compile_cache_outlasts_it
 
 
 @pytest.mark.faults
+def test_a_takeover_from_someone_s_own_quadlet_unit_gives_it_back_or_says_how_to_retire_it(host):
+    unit = host.run(f"sed -n '/^.Container/,/^$/p' {host.quadlets}/model@b.container").stdout
+    host.hostagent("stop")
+    own = "\n".join(it for it in unit.splitlines() if not it.startswith(("Label=", "ContainerName=")))
+    host.machine.write(f"{host.quadlets}/mine.container", f"{own}\n[Service]\nRestart=always\n")
+    host.write_profile("broken", llama("broken", args=["--no-such-flag"]))
+    host.run("systemctl daemon-reload; systemctl start mine")
+    host.eventually("curl -sf 127.0.0.1:8000/health")
+
+    assert (
+        host.hostagent("switch", "broken", "--take-over", exit_code=4)["displaced"]["unit"] == "mine.service"
+    )
+    assert host.answering() == "b" and host.active() == []
+    assert (
+        host.hostagent("switch", "a", "--take-over")["findings"][-1]["fix"] == "systemctl mask mine.service"
+    )
+    host.run(f"! systemctl is-active mine; rm {host.quadlets}/mine.container /etc/hostagent/broken.yaml")
+    assert_settled(host, "a")
+
+
+@pytest.mark.faults
 def test_a_user_outside_the_group_can_change_nothing(host):
     attempts = [
         "hostagent --system stop",
