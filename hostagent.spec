@@ -17,7 +17,7 @@
 %global __requires_exclude_from ^%{private}/.*-info/.*$
 
 Name:           hostagent
-Version:        0.2.0
+Version:        0.2.1
 Release:        %{?release_number}%{!?release_number:1}%{?dist}
 Summary:        Safe switching of the language-model servers of a GPU host
 
@@ -168,5 +168,8 @@ fi
 %{_datadir}/cockpit/hostagent/
 
 %changelog
+* Fri Dec 25 2026 hostagent developers - 0.2.1-1
+- Lighter readiness polling and a smaller daemon
+
 * Fri Dec 25 2026 hostagent developers - 0.2.0-1
 - First package

@@ -1,3 +1,3 @@
 """Runs the language-model servers of one GPU host."""
 
-__version__ = "0.2.0"
+__version__ = "0.2.1"

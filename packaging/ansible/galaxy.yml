@@ -1,6 +1,6 @@
 namespace: hostagent
 name: host
-version: 0.2.0
+version: 0.2.1
 readme: README.md
 authors: [hostagent developers]
 description: Installs hostagent, lays down its profiles, and switches and upgrades its models

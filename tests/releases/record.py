@@ -113,6 +113,7 @@ def use(host):
 
     names = {*options(main), *yaml_keys(Host, "host.yaml"), *yaml_keys(Profile, "profile.yaml")}
     names |= {f"exit {it.name} {it.value}" for it in Exit}
+    names |= {f"route {pattern}" for pattern in host.api.routes}
     with contextlib.ExitStack() as server, mock.patch.object(Endpoint, "time_chat", steady):
         for command in COMMANDS:
             host.podman.registry[TAG] = ("3" if command.startswith("upgrade") else "2") * 64
