@@ -205,9 +205,9 @@ def test_a_boot_with_no_network_and_a_late_gpu_and_the_compile_cache_outlasts_it
     # The GPU appears once the model has failed without it, and the network only once the model answers.
     host.machine.write("/srv/cdi.json", json.dumps(CDI))
     script = """
-        until [ "$(systemctl show -P NRestarts model@late)" -gt 0 ]; do sleep 2; done
+        until [ "$(systemctl show -P NRestarts model@late)" -gt 0 ] || ((SECONDS > 90)); do sleep 2; done
         cp /srv/cdi.json /etc/cdi/nvidia.json
-        until curl -sf 127.0.0.1:8000/health; do sleep 2; done
+        until curl -sfm 5 127.0.0.1:8000/health && touch /run/answered || ((SECONDS > 220)); do sleep 2; done
         systemctl unmask systemd-networkd.service systemd-networkd.socket; systemctl start systemd-networkd
         systemctl disable late-gpu
     """
@@ -220,8 +220,11 @@ def test_a_boot_with_no_network_and_a_late_gpu_and_the_compile_cache_outlasts_it
     )
     host.machine.reboot()
 
+    host.run("test -e /run/answered || ! journalctl -b -u model@late -u late-gpu -u hostagent")
+    assert host.unit_property("late", "NRestarts") != "0"
     assert_settled(host, "late")
     host.run(cache % "os.listdir")
+    print(host.run("journalctl -b -o short-monotonic -u model@late -u late-gpu -u hostagent").stdout)
     host.run("rm /etc/hostagent/late.yaml")
 
 
