@@ -19,6 +19,11 @@ def environment(name, packages):
     return cached(name, packages, lambda folder: asyncio.run(_install(folder, packages)))
 
 
+def guest_python():
+    """For `scripts/rpm`: the same minor version as the test machine's."""
+    return environment("python", ["python 3.13.* *_cp313", "pip"]) / "bin/python3"
+
+
 def llama(tool):
     return prefix() / "bin" / f"llama-{tool}"
 
