@@ -204,6 +204,7 @@ def test_a_boot_with_no_network_and_a_late_gpu_and_the_compile_cache_outlasts_it
 
     # The GPU appears once the model has failed without it, and the network only once the model answers.
     host.machine.write("/srv/cdi.json", json.dumps(CDI))
+    # Podman listens on the port before it forwards it, and a request of that moment is never answered.
     script = """
         until [ "$(systemctl show -P NRestarts model@late)" -gt 0 ] || ((SECONDS > 90)); do sleep 2; done
         cp /srv/cdi.json /etc/cdi/nvidia.json
@@ -224,7 +225,6 @@ def test_a_boot_with_no_network_and_a_late_gpu_and_the_compile_cache_outlasts_it
     assert host.unit_property("late", "NRestarts") != "0"
     assert_settled(host, "late")
     host.run(cache % "os.listdir")
-    print(host.run("journalctl -b -o short-monotonic -u model@late -u late-gpu -u hostagent").stdout)
     host.run("rm /etc/hostagent/late.yaml")
 
 
