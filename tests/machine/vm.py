@@ -91,7 +91,8 @@ class Machine(Reachable):
             print((self.scratch / "console.log").read_text(errors="replace")[-4000:], file=sys.stderr)
         if self.qemu:
             self.cut_power()
-        shutil.rmtree(self.scratch)
+        # ssh removes its own socket at the same moment.
+        shutil.rmtree(self.scratch, ignore_errors=True)
 
     def boot(self):
         for _ in range(BOOT_ATTEMPTS):
