@@ -13,6 +13,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from statistics import median
 
 from benchmarks.figures import show, show_ratio
 from hostagent.agent.gateways.on_demand import OnDemand
@@ -104,7 +105,7 @@ def in_guest(parts):
     for name, values in samples.items():
         show(name, values)
     added = {
-        name: [ours - own for ours, own in zip(samples[f"start {name}"], samples["start alone"], strict=True)]
+        name: [it - median(samples["start alone"]) for it in samples[f"start {name}"]]
         for name in ("hostagent", "model@", "ramalama", "healthy")
     }
     ratios = {

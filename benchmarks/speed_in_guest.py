@@ -283,7 +283,7 @@ def many_profiles():
     for count in (20, 200):
         for number in range(len(list(folder.glob("*.yaml"))) - 1, count):
             (folder / f"more{number}.yaml").write_text((folder / "a.yaml").read_text())
-        for profile in itertools.islice(itertools.cycle("ab"), ROUNDS + ROUNDS % 2):
+        for profile in "abab":
             # A switch to what runs returns once the reload after the last change is over.
             time.sleep(3)
             run("hostagent", "switch", "b" if profile == "a" else "a")
