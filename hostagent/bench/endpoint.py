@@ -17,6 +17,7 @@ from hostagent.sizes import MIB
 
 # A long prompt on a slow card is silent for minutes.
 SILENCE_S = 900
+FIRST_CONNECT_S = 2
 MAX_ANSWER_BYTES = 16 * MIB
 
 Json = dict[str, Any]
@@ -146,6 +147,7 @@ class Endpoint:
         if self.api_key:
             headers["Authorization"] = f"Bearer {self.api_key}"
         try:
+            _connect(connection)
             base = parts.path.rstrip("/").removesuffix("/v1")
             connection.request(
                 "POST" if body else "GET", base + path, json.dumps(body) if body else None, headers
@@ -169,6 +171,18 @@ class Endpoint:
         )
         failure.cause = cause
         return failure
+
+
+def _connect(connection: http.client.HTTPConnection) -> None:
+    """An attempt from a port that a client has just used may be sent on to the old container, and hang."""
+    timeout_s, connection.timeout = connection.timeout, FIRST_CONNECT_S
+    try:
+        connection.connect()
+    except TimeoutError:
+        connection.close()
+        connection.timeout = timeout_s
+        connection.connect()
+    connection.sock.settimeout(timeout_s)
 
 
 def metric(page: str, name: str) -> float | None:

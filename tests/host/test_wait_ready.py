@@ -1,5 +1,8 @@
+import contextlib
+import os
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 from tests.machine import programs
@@ -35,3 +38,17 @@ def test_a_connection_that_hangs_does_not_outlast_the_server():
             command = ["bash", script, *map(str, full.getsockname()), "/health"]
             waiting = subprocess.Popen(command, env={"MAINPID": str(server.pid)})
         assert waiting.wait(10) == 1
+
+
+def test_a_slow_answer_is_waited_for():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        wait_ready(os.getpid(), server.getsockname()[1]) as waiting,
+    ):
+        with server.accept()[0] as connection:
+            time.sleep(0.5)
+            connection.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                waiting.wait(10)
+        waiting.kill()
+    assert waiting.returncode == 0
