@@ -118,7 +118,9 @@ class Fronted:
         self.until(self.host.parts.gateways.door("main").hold_reason)
 
     def until_waiting(self, count):
-        self.until(lambda: self.host.parts.gateways.door("main").traffic().waiting == count)
+        door = self.host.parts.gateways.door("main")
+        # There is no report until the gateway's process has started.
+        self.until(lambda: (traffic := door.traffic()) and traffic.waiting == count)
 
 
 @pytest.fixture
