@@ -2,6 +2,7 @@
 
 import os
 import socket
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -40,6 +41,12 @@ def test_the_unit_s_wait(silent_port):
             assert waiting.poll() is None
         finally:
             waiting.kill()
+
+
+def test_a_connection_that_hangs_does_not_outlast_the_server(silent_port):
+    with subprocess.Popen(["sleep", "0.5"]) as server:
+        waiting = wait_ready(server.pid, silent_port)
+    assert waiting.wait(10) == 1
 
 
 def test_the_daemon_s_request(silent_port, monkeypatch):

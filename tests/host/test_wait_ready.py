@@ -3,7 +3,6 @@ import os
 import socket
 import subprocess
 import time
-from pathlib import Path
 
 from tests.machine import programs
 from tests.machine.cache import CHECKOUT
@@ -28,16 +27,6 @@ def test_it_succeeds_on_an_answer_and_fails_when_the_server_dies(tmp_path):
         finally:
             server.kill()
     assert never_ready.wait(timeout=60) == 1
-
-
-def test_a_connection_that_hangs_does_not_outlast_the_server():
-    script = Path(__file__).parents[2] / "hostagent/host/wait-ready"
-    # With its backlog full, the kernel drops further attempts without an answer.
-    with socket.create_server(("127.0.0.1", 0), backlog=0) as full:
-        with socket.create_connection(full.getsockname()), subprocess.Popen(["sleep", "0.5"]) as server:
-            command = ["bash", script, *map(str, full.getsockname()), "/health"]
-            waiting = subprocess.Popen(command, env={"MAINPID": str(server.pid)})
-        assert waiting.wait(10) == 1
 
 
 def test_a_slow_answer_is_waited_for():

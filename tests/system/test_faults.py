@@ -245,7 +245,8 @@ def test_a_takeover_from_someone_s_own_quadlet_unit_gives_it_back_or_says_how_to
     assert (
         host.hostagent("switch", "a", "--take-over")["findings"][-1]["fix"] == "systemctl mask mine.service"
     )
-    host.run(f"! systemctl is-active mine; rm {host.quadlets}/mine.container /etc/hostagent/broken.yaml")
+    assert host.run("systemctl is-active mine", check=False).returncode != 0
+    host.run(f"rm {host.quadlets}/mine.container /etc/hostagent/broken.yaml")
     assert_settled(host, "a")
 
 
