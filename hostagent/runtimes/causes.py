@@ -5,28 +5,31 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hostagent.findings import Finding
+from hostagent.runtimes import complaints, log_lines
+from hostagent.runtimes.complaints import MAX_QUOTED_CHARACTERS, Weight
 from hostagent.runtimes.secrecy import redact
 
 MAX_LINE_CHARACTERS = 2000
 
 _COLOUR = re.compile(r"(\x1b|\^\[|#033|\\x1b|\\u001b)\[[0-9;?]*[A-Za-z]")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
-_COMPLAINT = re.compile(r"\b(\w*Error|\w*Exception|error|fatal|FATAL|panic)\b")
-# systemd's and Podman's own accounts say that it died, never why.
-_BYSTANDER = re.compile(
-    r"Failed with result|process exited, code=|Failed to start| container \w+ [0-9a-f]{64} "
-)
 
 
 @dataclass(frozen=True)
 class Cause:
-    """A fatal message. The log's own words are quoted from the match on; `fix` may use named groups."""
+    """A fatal message, and what to do about it. `fix` may use the pattern's named groups."""
 
     code: str
     pattern: str
     fix: str
+    is_broad: bool = False
+    """A healthy log may have these words too, so they count only in what the server died of."""
 
 
+KILLED_FIX = (
+    "It got SIGKILL, which nearly always comes from the kernel's OOM killer: see `journalctl -k`. "
+    "Free RAM, or add swap."
+)
 CONTAINER_CAUSES = (
     Cause(
         "gpu-device-missing",
@@ -48,6 +51,38 @@ CONTAINER_CAUSES = (
         r"start(-post)? operation timed out",
         "Raise `start_timeout` in the profile if the server was still loading; else check `health`.",
     ),
+    Cause(
+        "host-out-of-memory",
+        r"Main process exited, code=(exited, status=137|killed, status=9)",
+        KILLED_FIX,
+    ),
+    Cause(
+        "host-out-of-memory",
+        r"\bMemoryError|std::bad_alloc|[Cc]an(not|'t) allocate memory",
+        "Free RAM or add swap, or use a smaller model or context.",
+        is_broad=True,
+    ),
+    Cause(
+        "image-broken",
+        r"error while loading shared libraries|symbol lookup error|version `\S+' not found",
+        "Use another tag of the image. If the library is in it, name its folder in env, as LD_LIBRARY_PATH.",
+    ),
+    Cause(
+        "cpu-unsupported",
+        r"Illegal instruction|exec format error|Exec format error|status=(132|4/ILL)\b",
+        "The image was built for another processor. Use one that is built for this host's.",
+    ),
+    Cause(
+        "server-crashed",
+        r"Segmentation fault|Segfault encountered|status=(139|11/SEGV)\b",
+        "This is a bug in the server or the driver. Try another image.",
+    ),
+    Cause(
+        "permission-denied",
+        r"(?:Permission denied|Read-only file system): '(?P<path>[^']{1,200})'",
+        "The server may not use {path}. Set HOME in env to a writable folder, or mount one there in volumes.",
+        is_broad=True,
+    ),
 )
 
 
@@ -58,27 +93,48 @@ def clean(line: str) -> str:
 
 
 def known_cause(lines: Sequence[str], causes: Sequence[Cause]) -> Finding | None:
-    """Causes are listed from the most specific to the least; each is looked for from the end."""
-    for cause in (*causes, *CONTAINER_CAUSES):
-        pattern = re.compile(cause.pattern)
-        for line in reversed(lines):
-            if found := pattern.search(line):
-                message = f"The log says: {line[found.start() :][:600]}"
-                return Finding(cause.code, message, cause.fix.format(**found.groupdict()))
-    return None
+    """Any fatal message in the log, whether or not the server is known to have died."""
+    texts = [line.text for line in map(log_lines.parse, reversed(lines)) if line.level != "warning"]
+    return _explained(texts, [cause for cause in (*causes, *CONTAINER_CAUSES) if not cause.is_broad])
 
 
 def root_cause(lines: Sequence[str], causes: Sequence[Cause]) -> Finding:
-    """Why a server that is known to have died did so."""
-    if finding := known_cause(lines, causes):
+    """Why a server that is known to have died did so. With no rule for it, its own words are quoted."""
+    culprit = complaints.culprit(lines)
+    rules = (*causes, *CONTAINER_CAUSES)
+    # Where it had no last words, systemd's or another process's account decides.
+    if (not culprit or culprit.weight > Weight.ERROR) and (finding := known_cause(lines, causes)):
         return finding
-    own_words = [line for line in lines if line.strip() and not _BYSTANDER.search(line)]
-    complaints = [
-        line for line in own_words if _COMPLAINT.search(line) and "See root cause above" not in line
-    ]
-    evidence = (
-        f" Its log ends: {(complaints or own_words)[-1].strip()[:600]}" if own_words else " It left no log."
-    )
+    if (
+        culprit
+        and culprit.weight != Weight.SURVIVED
+        and (finding := _explained(culprit.lines, rules, culprit.quote))
+    ):
+        return finding
+    if culprit and culprit.weight < Weight.SURVIVED:
+        fix = "hostagent has no advice for this error. Look it up in the server's issue tracker."
+        return Finding("unknown-cause", f"The log says: {culprit.quote}", fix)
+    texts = [log_lines.parse(line).text.strip() for line in lines]
+    own_words = [text for text in texts if text and not complaints.BYSTANDER.search(text)]
+    if culprit:
+        evidence = f"Its last error, which may not be the cause, is: {culprit.quote}"
+    else:
+        evidence = f"It ends: {own_words[-1][:MAX_QUOTED_CHARACTERS]}" if own_words else "It is empty."
     return Finding(
-        "unknown-cause", f"The cause isn't one that hostagent knows.{evidence}", "Read the whole log."
+        "unknown-cause", f"The log doesn't say why the server died. {evidence}", "Read the whole log."
     )
+
+
+def _explained(texts: Sequence[str], causes: Sequence[Cause], quote: str = "") -> Finding | None:
+    """Causes are listed from the most specific to the least."""
+    for cause in causes:
+        pattern = re.compile(cause.pattern)
+        for text in texts:
+            if found := pattern.search(text):
+                if not pattern.search(quote):
+                    start = max(found.end() - MAX_QUOTED_CHARACTERS, 0)
+                    quote = " Then: ".join(
+                        filter(None, [quote, text[start:].strip()[:MAX_QUOTED_CHARACTERS]])
+                    )
+                return Finding(cause.code, f"The log says: {quote}", cause.fix.format(**found.groupdict()))
+    return None

@@ -9,9 +9,10 @@ from typing import Any
 
 from hostagent.exits import Exit
 from hostagent.findings import Finding, has_error
-from hostagent.runtimes import RUNTIMES
+from hostagent.runtimes import RUNTIMES, complaints
 from hostagent.runtimes.base import Runtime
 from hostagent.runtimes.causes import clean, known_cause, root_cause
+from hostagent.runtimes.complaints import Weight
 from hostagent.runtimes.facts import Facts, matches
 
 # A start's facts are at the head of its log, and the cause of its death at the tail.
@@ -19,8 +20,9 @@ KEPT_LINES = 5000
 
 _BEGIN = re.compile("|".join(it.log_marks.begin for it in RUNTIMES.values() if it.log_marks))
 _DEATH = (
-    r"Traceback \(most recent call last\)|Engine core initialization failed|Failed with result"
-    r"|\bSegmentation fault"
+    r"Engine core initialization failed|EngineCore encountered a fatal error|EngineDeadError"
+    r"|died unexpectedly|Failed with result|exiting due to|\bSegmentation fault"
+    r"|GGML_ASSERT|Assertion [`'].*' failed|terminate called|\.(cu|cpp):\d+: "
 )
 
 
@@ -60,7 +62,7 @@ def diagnose(
     # What went wrong before the server was ready has been overcome.
     since_ready = lines[ready_at[-1] :] if ready_at else lines
     causes = runtime.causes if runtime else ()
-    if has_died or (not ready_at and matches(_DEATH, lines)):
+    if has_died or _shows_death(since_ready, bool(ready_at)):
         findings = [root_cause(since_ready, causes)]
     else:
         findings = [cause] if (cause := known_cause(since_ready, causes)) else []
@@ -68,6 +70,14 @@ def diagnose(
     if facts.found_no_gpu and wants_gpu:
         findings.append(on_cpu("The server found no usable GPU, and runs on the CPU."))
     return Diagnosis(runtime.name if runtime else None, facts, bool(ready_at), tuple(findings))
+
+
+def _shows_death(lines: Sequence[str], was_ready: bool) -> bool:
+    """Once a server is ready, a traceback may be only one request's."""
+    if matches(_DEATH, lines):
+        return True
+    culprit = None if was_ready else complaints.culprit(lines)
+    return culprit is not None and culprit.weight in (Weight.FATAL, Weight.SECOND_HAND)
 
 
 def on_cpu(message: str) -> Finding:
@@ -108,7 +118,7 @@ def _author(lines: Sequence[str]) -> Runtime | None:
         if runtime.log_marks is None:
             return 0
         has_facts = runtime.read_log(lines) != Facts()
-        has_own_cause = any(matches(cause.pattern, lines) for cause in runtime.causes)
+        has_own_cause = any(matches(cause.pattern, lines) for cause in runtime.causes if not cause.is_broad)
         return len(matches(runtime.log_marks.own, lines)) + has_facts + has_own_cause
 
     count, name = max((evidence(runtime), name) for name, runtime in RUNTIMES.items())

@@ -144,7 +144,9 @@ def test_the_final_size_of_an_extensible_cache_wins(diagnose):
 @pytest.mark.parametrize(("line", "code"), VLLM_DEATHS.items(), ids=lambda it: it[:25])
 def test_vllm_s_root_cause_is_found_above_its_last_words(diagnose, line, code):
     result = diagnose(
-        [BANNER, line, "RuntimeError: Engine core initialization failed. See root cause above."], 1
+        [BANNER, line, "RuntimeError: Engine core initialization failed. See root cause above."],
+        1,
+        PREFIX.replace("INFO", "ERROR"),
     )
     assert codes(result) == [code]
     assert line[-12:] in result["findings"][0]["message"]

@@ -13,7 +13,7 @@ MARKS = LogMarks(
         r"\b(llama_[a-z_]+|ggml_[a-z_]+|gguf_[a-z_]+|load_tensors|load_model|sched_reserve|system_info):"
         r"|\bsrv +\w+:"
     ),
-    begin=r"\bbuild(_info)?: b?\d+|log_info: verbosity",
+    begin=r"\bbuild(_info)?: b?\d+|_info: (build \d|verbosity)",
     ready=r"listening on http",
 )
 
@@ -27,9 +27,30 @@ CAUSES = (
     ),
     Cause("gpu-out-of-memory", r"allocating [\d.]+ MiB on device \d+: cudaMalloc failed", _LESS_MEMORY),
     Cause("gpu-out-of-memory", r"unable to allocate CUDA\d+ buffer|CUDA error: out of memory", _LESS_MEMORY),
+    Cause(
+        "host-out-of-memory",
+        r"(unable|failed) to allocate CPU_REPACK buffer",
+        "The host lacks RAM for a repacked copy of the weights. Add --no-repack to args, or use a smaller "
+        "quantisation.",
+    ),
+    Cause(
+        "host-out-of-memory",
+        r"ggml_aligned_malloc: insufficient memory|unable to allocate (CPU|CUDA_Host) buffer",
+        "The host lacks RAM. Lower context, or use a smaller quantisation.",
+    ),
     Cause("kv-cache-too-small", r"failed to allocate buffer for kv cache", _LESS_MEMORY),
     Cause("gpu-out-of-memory", r"failed to allocate compute (pp |tg )?buffers", _LESS_MEMORY),
-    Cause("model-unsupported", r"unknown model architecture", "Use a newer image that knows this model."),
+    Cause(
+        "model-unsupported",
+        r"unknown (model architecture|pre-tokenizer type)|has invalid ggml type",
+        "Use a newer image that knows this model.",
+    ),
+    Cause("model-unsupported", r"unknown projector type", "Use a newer image, or set mmproj to false."),
+    Cause(
+        "projector-mismatch",
+        r"mismatch between text model .* and mmproj",
+        "Set mmproj to this model's own projector, or to false.",
+    ),
     Cause(
         "attention-backend-unusable",
         r"V cache quantization requires flash_attn|quantized V cache was requested",
@@ -37,11 +58,30 @@ CAUSES = (
     ),
     Cause("model-missing", r"failed to open GGUF file", "Check the model's path, and its SELinux label."),
     Cause("model-corrupt", r"invalid magic characters", "This isn't a GGUF file. Download it again."),
-    Cause("model-corrupt", r"error loading model: ", "Download the model again, or use a newer image."),
+    Cause(
+        "model-corrupt",
+        r"model is corrupted or incomplete|unexpectedly reached end of file",
+        "The file is cut short or damaged. Download it again.",
+    ),
+    Cause(
+        "gpu-unsupported",
+        r"no kernel image is available",
+        "The image has no kernels for this GPU. Use one that is built for it.",
+    ),
+    Cause(
+        "server-crashed",
+        r"GGML_ASSERT|CUDA error: |\.(cpp|cu|c):\d+: ",
+        "This is a bug in the server or the driver. Try another image or attention_backend.",
+        is_broad=True,
+    ),
     Cause(
         "port-taken", r"couldn't bind HTTP server socket|exiting due to HTTP server error", "Free the port."
     ),
-    Cause("model-unloadable", r"exiting due to model loading error", "Read the errors above this line."),
+    Cause(
+        "model-unloadable",
+        r"error loading model: |exiting due to model loading error",
+        "Check that the settings suit this model. If they do, use a newer image or another conversion of it.",
+    ),
 )
 
 
@@ -71,7 +111,11 @@ def _real_load(lines: Sequence[str]) -> Sequence[str]:
 
 
 def _attention_backend(lines: Sequence[str]) -> str | None:
-    state = last(r"(?:flash_attn += |Flash Attention was auto, set to )(enabled|disabled|[01])\b", lines)
+    state = last(
+        r"(?:flash_attn += |Flash Attention (?:(?:was auto|not supported), set to )?)"
+        r"(enabled|disabled|[01])\b",
+        _real_load(lines),
+    )
     return state and ("flash_attn" if state in ("enabled", "1") else "standard")
 
 
