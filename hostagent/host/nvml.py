@@ -1,21 +1,41 @@
-"""The GPUs, through NVML. A call may hang for good, so each look runs in a thread that can be left behind."""
+"""The GPUs, through NVML.
+
+An open NVML client keeps a GPU from being reset and the driver from being unloaded, so each look opens and
+closes it. A call may hang for good, so the look and each card are read in threads that can be left behind.
+"""
 
 import contextlib
+import functools
 import re
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import pynvml
 
 from hostagent.findings import Finding
+from hostagent.host.kernel_log import KernelLog
 from hostagent.memory.cards import Card, Process, Reading
 
 TIMEOUT_S = 5
+# Without persistence mode, opening NVML takes about a second for each idle card.
+MAX_LOOK_S = 30
 # For drivers that count their own reserve as used, and don't say how large it is.
 TYPICAL_RESERVE = 0.02
+
+_OF_THE_DRIVER = (
+    pynvml.NVML_ERROR_UNINITIALIZED,
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH,
+)
+_LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_UNKNOWN)
+_XID = re.compile(
+    r"NVRM: Xid \((?:PCI:)?([0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2})[^)]*\): (\d{1,4})", re.IGNORECASE
+)
 
 T = TypeVar("T")
 
@@ -27,86 +47,102 @@ class Xid(NamedTuple):
     number: int
 
 
-class Nvml:
-    def __init__(self, timeout_s: float = TIMEOUT_S, watches_errors: bool = False) -> None:
-        self._timeout_s, self._watches_errors = timeout_s, watches_errors
+class _Call(Generic[T]):
+    """Runs one call at a time. Only the first caller waits for a call that hangs."""
+
+    def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._look: Future[Reading] | None = None
-        self._is_hanging = False
-        self._is_open = False
-        self._events: Any = None
-        self._xids: list[Xid] = []
+        self._result: Future[T] | None = None
+        self._deadline = 0.0
+
+    def begin(self, work: Callable[[], T], timeout_s: float) -> Callable[[], T]:
+        """Gives what waits for the result, or raises TimeoutError."""
+        with self._lock:
+            if self._result is None or self._result.done():
+                self._result, self._deadline = Future(), time.monotonic() + timeout_s
+                threading.Thread(target=self._run, args=(work, self._result), daemon=True).start()
+            result, deadline = self._result, self._deadline
+        return lambda: result.result(max(deadline - time.monotonic(), 0))
+
+    @staticmethod
+    def _run(work: Callable[[], T], result: Future[T]) -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+
+
+class Nvml:
+    def __init__(
+        self,
+        timeout_s: float = TIMEOUT_S,
+        watches_errors: bool = False,
+        kernel_lines: Callable[[], Iterable[str]] | None = None,
+    ) -> None:
+        """Xids come from the kernel's log, since NVML gives them only to a client that stays open."""
+        self._timeout_s = timeout_s
+        self._kernel_lines = kernel_lines or (KernelLog().new_lines if watches_errors else tuple)
+        self._look: _Call[Reading] = _Call()
+        self._card_looks: defaultdict[int, _Call[list[Card]]] = defaultdict(_Call)
+        self._index_by_address: dict[str, int] = {}
+        self.look_s = 0.0
+        """How long NVML was open for the last look."""
 
     def read(self) -> Reading:
-        with self._lock:
-            if self._look is None or self._look.done():
-                self._look, self._is_hanging = Future(), False
-                threading.Thread(target=self._run, args=(self._look,), daemon=True).start()
-            look = self._look
+        card_timeout_s = max(self._timeout_s * 0.8, min(2 * self.look_s, MAX_LOOK_S))
         try:
-            # Only the first caller waits for a call that hangs.
-            return look.result(0 if self._is_hanging else self._timeout_s)
+            return self._look.begin(lambda: self._read(card_timeout_s), card_timeout_s / 0.8)()
         except TimeoutError:
-            self._is_hanging = True
             return _unknown("nvml-unavailable", "NVML doesn't answer.", "Look for Xid errors: journalctl -k")
+        except pynvml.NVMLError as error:
+            return _failure(error)
 
     def take_xids(self) -> list[Xid]:
-        """Those since the last call."""
-        taken, self._xids = self._xids, []
-        return taken
+        """Those since the last call, of cards that a look has seen."""
+        found = filter(None, map(_XID.search, self._kernel_lines())) if self._index_by_address else ()
+        indexes = ((self._index_by_address.get(line[1].lower()), int(line[2])) for line in found)
+        return list(dict.fromkeys(Xid(index, number) for index, number in indexes if index is not None))
 
-    def _run(self, look: Future[Reading]) -> None:
-        try:
-            look.set_result(self._read())
-        except pynvml.NVMLError as error:
-            self._close()
-            look.set_result(_failure(error))
-        except Exception as error:
-            look.set_exception(error)
-
-    def _read(self) -> Reading:
-        if not self._is_open:
-            pynvml.nvmlInit()
-            self._is_open = True
-            self._events = self._listen() if self._watches_errors else None
+    def _read(self, timeout_s: float) -> Reading:
+        began = time.monotonic()
         cards: list[Card] = []
         lost = []
-        for index in range(pynvml.nvmlDeviceGetCount()):
-            try:
-                device = pynvml.nvmlDeviceGetHandleByIndex(index)
-                cards += [_card(index, device), *(_card(index, it, is_slice=True) for it in _slices(device))]
-            except pynvml.NVMLError as error:
-                if error.value not in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_UNKNOWN):
-                    raise
-                cards.append(Card(index, "unreadable", None))
-                lost.append(index)
-        self._collect_xids()
-        return Reading(tuple(cards), pynvml.nvmlSystemGetDriverVersion(), lost=tuple(lost))
+        with _opened():
+            results = [
+                self._card_looks[index].begin(functools.partial(self._read_card, index), timeout_s)
+                for index in range(pynvml.nvmlDeviceGetCount())
+            ]
+            for index, result in enumerate(results):
+                try:
+                    cards += result()
+                except TimeoutError:
+                    cards.append(Card(index, "unreadable", None, problem="it doesn't answer"))
+                except pynvml.NVMLError as error:
+                    if error.value in _OF_THE_DRIVER:
+                        raise
+                    cards.append(Card(index, "unreadable", None, problem=str(error)))
+                    lost += [index] if error.value in _LOST else []
+            driver = pynvml.nvmlSystemGetDriverVersion()
+        self.look_s = min(time.monotonic() - began, MAX_LOOK_S)
+        return Reading(tuple(cards), driver, lost=tuple(lost))
 
-    def _listen(self) -> Any:
-        events = _if_supported(pynvml.nvmlEventSetCreate)
-        for index in range(pynvml.nvmlDeviceGetCount()) if events else ():
-            with contextlib.suppress(pynvml.NVMLError):
-                device = pynvml.nvmlDeviceGetHandleByIndex(index)
-                pynvml.nvmlDeviceRegisterEvents(device, pynvml.nvmlEventTypeXidCriticalError, events)
-        return events
+    def _read_card(self, index: int) -> list[Card]:
+        # NVML counts its openings, so a call that is left behind doesn't have it closed under it.
+        with _opened():
+            device = pynvml.nvmlDeviceGetHandleByIndex(index)
+            if bus := _if_supported(pynvml.nvmlDeviceGetPciInfo, device):
+                self._index_by_address[f"{bus.domain:04x}:{bus.bus:02x}:{bus.device:02x}"] = index
+            return [_card(index, device), *(_card(index, part, is_slice=True) for part in _slices(device))]
 
-    def _collect_xids(self) -> None:
-        # It ends with a timeout when there are no more.
+
+@contextlib.contextmanager
+def _opened() -> Iterator[None]:
+    pynvml.nvmlInit()
+    try:
+        yield
+    finally:
         with contextlib.suppress(pynvml.NVMLError):
-            while self._events and len(self._xids) < 100:
-                event = pynvml.nvmlEventSetWait_v2(self._events, 0)
-                self._xids.append(Xid(pynvml.nvmlDeviceGetIndex(event.device), event.eventData))
-
-    def _close(self) -> None:
-        """The next look starts afresh, which is how a reloaded driver is found."""
-        if self._events:
-            with contextlib.suppress(pynvml.NVMLError):
-                pynvml.nvmlEventSetFree(self._events)
-        if self._is_open:
-            with contextlib.suppress(pynvml.NVMLError):
-                pynvml.nvmlShutdown()
-        self._is_open, self._events = False, None
+            pynvml.nvmlShutdown()
 
 
 def _card(index: int, device: Any, is_slice: bool = False) -> Card:
@@ -187,7 +223,11 @@ def _failure(error: Any) -> Reading:
             "The NVIDIA libraries don't match the loaded driver. Running models go on, "
             "but a new start may fail."
         )
-        return _unknown("driver-mismatch", message, "Reboot, to load the updated driver.")
+        return _unknown(
+            "driver-mismatch",
+            message,
+            "Reboot, to load the updated driver. If you have reloaded it instead, restart hostagent.service.",
+        )
     return _unknown(
         "nvml-unavailable", f"NVML can't be read: {error}.", "Check the driver with `nvidia-smi`."
     )

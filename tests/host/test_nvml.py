@@ -1,5 +1,6 @@
 """Through the real pynvml binding."""
 
+import ctypes
 import os
 import threading
 import time
@@ -8,6 +9,7 @@ import pytest
 
 from hostagent.host.nvml import Nvml, Xid
 from hostagent.sizes import MIB
+from tests.standins import nvml as standin
 
 L4 = "gpu 23034 558"
 
@@ -25,12 +27,44 @@ def test_what_is_not_supported_is_unknown_and_never_zero(gpus):
     assert (card.total_bytes, card.used_bytes, card.used_by(None), card.uncorrected_errors) == (None,) * 4
 
 
-def test_a_lost_card_leaves_the_others_readable(gpus):
-    gpus(L4, L4, "fail 0 15", "xid 0 79")
-    nvml = Nvml(watches_errors=True)
+def test_a_lost_card_leaves_the_others_readable_and_its_xid_comes_from_the_kernel(gpus):
+    gpus(L4, L4, "fail 1 15")
+    logs = [
+        ["usb 1-1: reset", "NVRM: Xid (PCI:0000:3C:00): 79, pid='<unknown>', GPU has fallen off the bus."],
+        [],
+    ]
+    nvml = Nvml(kernel_lines=lambda: logs.pop(0))
     reading = nvml.read()
-    assert (reading.lost, reading.cards[1].total_bytes) == ((0,), 22476 * MIB)
-    assert (nvml.take_xids(), nvml.take_xids()) == ([Xid(0, 79)], [])
+    assert (reading.lost, reading.cards[0].total_bytes) == ((1,), 22476 * MIB)
+    assert (nvml.take_xids(), nvml.take_xids()) == ([Xid(1, 79)], [])
+
+
+@pytest.mark.parametrize("fault", ["fail 1 16", "fail 1 8", "fail 1 10", "fail 1 17", "stuck 1"])
+def test_one_sick_card_hides_no_other(gpus, fault):
+    gpus(L4, L4, L4, fault)
+    nvml = Nvml(timeout_s=1)
+    for _ in range(2):
+        reading = nvml.read()
+        assert (reading.problem, reading.lost) == (None, ())
+        assert [card.total_bytes for card in reading.cards] == [22476 * MIB, None, 22476 * MIB]
+        assert [bool(card.problem) for card in reading.cards] == [False, True, False]
+    gpus(L4, L4, L4)
+    wait_until_closed()
+
+
+@pytest.mark.parametrize("fault", ["", "fail 0 16", "fail 0 9"])
+def test_nvml_is_closed_between_looks_so_that_it_blocks_no_reset(gpus, fault):
+    gpus(L4, L4, fault)
+    Nvml(watches_errors=True).read()
+    wait_until_closed()
+
+
+def wait_until_closed():
+    openings = ctypes.c_int.in_dll(ctypes.CDLL(standin.library()), "openings")
+    deadline = time.monotonic() + 10
+    while openings.value:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@
  *   process GPU PID SIZE          a size of -1 is "not available"
  *   leak GPU SIZE                 in use by no process
  *   ecc GPU COUNT
- *   xid GPU NUMBER                delivered once
+ *   stuck GPU                     its memory query blocks while this line is there
  *   scan                          a process named "gpu:GPU:SIZE" holds that memory while it lives
  */
 #include <dirent.h>
@@ -21,8 +21,8 @@
 
 typedef unsigned long long u64;
 typedef struct { unsigned pid; u64 used; unsigned gpu_instance, compute_instance; } Process;
-typedef struct { u64 total, reserved, used, ecc; int failure, is_old; unsigned count; Process processes[32]; } Gpu;
-typedef struct { int failure, hangs, count, xid_count, xids[32][2]; char driver[32]; Gpu gpus[16]; } State;
+typedef struct { u64 total, reserved, used, ecc; int failure, is_old, is_stuck; unsigned count; Process processes[32]; } Gpu;
+typedef struct { int failure, hangs, count; char driver[32]; Gpu gpus[16]; } State;
 enum { NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9, TIMEOUT = 10, VERSION_MISMATCH = 25 };
 
 static void add_process(Gpu *gpu, unsigned pid, long long size) {
@@ -60,7 +60,7 @@ static State load(int wants_processes) {
         if (!strcmp(word, "process")) add_process(&state.gpus[a], b, c);
         if (!strcmp(word, "leak")) state.gpus[a].used += b << 20;
         if (!strcmp(word, "ecc")) state.gpus[a].ecc = b;
-        if (!strcmp(word, "xid")) state.xids[state.xid_count][0] = a, state.xids[state.xid_count++][1] = b;
+        if (!strcmp(word, "stuck")) state.gpus[a].is_stuck = 1;
         if (!strcmp(word, "scan") && wants_processes) scan(&state);
     }
     fclose(file);
@@ -74,19 +74,15 @@ static State load(int wants_processes) {
 #define INDEX(device) ((int)(size_t)(device) - 1)
 #define HANDLE(index) ((void *)(size_t)((index) + 1))
 
-static int delivered_xids;
+_Atomic int openings;
 
-int nvmlInitWithFlags(unsigned flags) { LOAD(0); return 0; }
-int nvmlShutdown(void) { return 0; }
+int nvmlInitWithFlags(unsigned flags) { LOAD(0); openings++; return 0; }
+int nvmlShutdown(void) { openings--; return 0; }
 const char *nvmlErrorString(int code) { return "Stand-in error"; }
 int nvmlSystemGetDriverVersion(char *out, unsigned size) { LOAD(0); snprintf(out, size, "%s", state.driver); return 0; }
 int nvmlDeviceGetCount_v2(unsigned *count) { LOAD(0); *count = state.count; return 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **device) { *device = HANDLE(index); return 0; }
-int nvmlDeviceGetIndex(void *device, unsigned *index) { *index = INDEX(device); return 0; }
 int nvmlDeviceGetName(void *device, char *out, unsigned size) { snprintf(out, size, "Stand-in GPU"); return 0; }
-int nvmlEventSetCreate(void **set) { *set = &delivered_xids; delivered_xids = 0; return 0; }
-int nvmlEventSetFree(void *set) { return 0; }
-int nvmlDeviceRegisterEvents(void *device, u64 kinds, void *set) { return 0; }
 int nvmlDeviceGetGraphicsRunningProcesses_v3(void *device, unsigned *count, Process *out) { *count = 0; return 0; }
 
 int nvmlDeviceGetUUID(void *device, char *out, unsigned size) {
@@ -102,6 +98,7 @@ int nvmlDeviceGetMemoryInfo(void *device, struct { u64 total, free, used; } *out
 }
 
 int nvmlDeviceGetMemoryInfo_v2(void *device, struct { unsigned version; u64 total, reserved, free, used; } *out) {
+    while (load(0).gpus[INDEX(device)].is_stuck) usleep(10000);
     LOAD(1);
     Gpu *gpu = &state.gpus[INDEX(device)];
     out->total = gpu->total, out->reserved = gpu->reserved, out->used = gpu->used;
@@ -123,9 +120,7 @@ int nvmlDeviceGetTotalEccErrors(void *device, int kind, int counter, u64 *count)
     return (*count = state.gpus[INDEX(device)].ecc) ? 0 : NOT_SUPPORTED;
 }
 
-int nvmlEventSetWait_v2(void *set, struct { void *device; u64 kind, data; } *out, unsigned timeout_ms) {
-    LOAD(0);
-    if (delivered_xids >= state.xid_count) return TIMEOUT;
-    out->device = HANDLE(state.xids[delivered_xids][0]), out->kind = 8, out->data = state.xids[delivered_xids++][1];
+int nvmlDeviceGetPciInfo_v3(void *device, struct { char legacy[16]; unsigned domain, bus, device; } *out) {
+    out->domain = 0, out->bus = 0x3b + INDEX(device), out->device = 0;
     return 0;
 }
