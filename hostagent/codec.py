@@ -15,8 +15,8 @@ class Strict:
     __pydantic_config__ = ConfigDict(extra="forbid", strict=True)
 
 
-def dump(value: Any) -> str:
-    return _adapter(type(value)).dump_json(value).decode()
+def dump(value: Any, without: set[str] | None = None) -> str:
+    return _adapter(type(value)).dump_json(value, exclude=without).decode()
 
 
 def load(kind: type[T], text: str | bytes) -> T:

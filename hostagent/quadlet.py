@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from hostagent.config.profile import Mount
 from hostagent.locations import SERVING_FOLDER
-from hostagent.revision import Revision, model_mounts, socket_address
+from hostagent.revision import ModelFile, Revision, model_mounts, socket_address
 
 MARKER = "# Written by hostagent."
 PROFILE_LABEL = "io.hostagent.profile"
@@ -39,11 +39,16 @@ def revision_id(text: str) -> str | None:
 
 
 def render(
-    revision: Revision, neighbours: Mapping[str, Neighbour], state: Path, at_boot: bool = False
+    revision: Revision,
+    neighbours: Mapping[str, Neighbour],
+    state: Path,
+    at_boot: bool = False,
+    locate: Callable[[ModelFile], str] | None = None,
 ) -> str:
+    """`locate` gives the path to mount for a model's file."""
     sections: dict[str, Section] = {
         "Unit": _unit(revision, neighbours),
-        "Container": _container(revision),
+        "Container": _container(revision, model_mounts(revision, locate)),
         "Service": _service(revision, state),
         # Quadlet waits for the network by default, which would hold up a boot without one.
         "Quadlet": [("DefaultDependencies", "false")] if revision.is_loopback else [],
@@ -84,7 +89,7 @@ def may_share_gpu(ours: tuple[str, ...], theirs: tuple[str, ...]) -> bool:
     return any(a == b or a.isdigit() != b.isdigit() for a in ours for b in theirs)
 
 
-def _container(revision: Revision) -> Section:
+def _container(revision: Revision, weights: list[Mount]) -> Section:
     entries: Section = [
         ("ContainerName", revision.container),
         ("Image", revision.image.exact_name),
@@ -112,7 +117,7 @@ def _container(revision: Revision) -> Section:
         entries.append(("PidsLimit", -1))
     if revision.podman_args:
         entries.append(("PodmanArgs", _words(revision.podman_args)))
-    entries += [("Volume", _volume(mount)) for mount in (*model_mounts(revision), *revision.volumes)]
+    entries += [("Volume", _volume(mount)) for mount in (*weights, *revision.volumes)]
     entries += [("Environment", _word(f"{name}={value}")) for name, value in revision.env]
     entries += [("Secret", f"{secret},type=env,target={name}") for name, secret in revision.secrets]
     if revision.entrypoint:

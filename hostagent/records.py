@@ -87,6 +87,10 @@ class Baseline:
     speeds: Result | None = None
     quality: Quality | None = None
     settings: str | None = None
+    task: str | None = None
+    """Set for a model that embeds or reranks, with its `outputs` for some fixed texts."""
+    outputs: tuple[tuple[float, ...], ...] = ()
+    sees_images: bool = False
 
     @property
     def flaws(self) -> list[str]:

@@ -6,7 +6,7 @@ import ipaddress
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hostagent import codec
@@ -15,6 +15,7 @@ from hostagent.config.profile import ModelReference, Mount, Profile
 from hostagent.config.values import Share
 from hostagent.memory import cards
 from hostagent.memory.cards import Reading
+from hostagent.memory.traits import Traits
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.base import CACHE_FOLDER, Release, Surroundings
 from hostagent.runtimes.flags import Flags
@@ -72,6 +73,8 @@ class Model:
     """The file that the server is given, or nothing where it is given the folder."""
     repository: str | None = None
     commit: str | None = None
+    projector: str = ""
+    """The file that lets it see or hear."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,8 @@ class Revision:
     podman_args: tuple[str, ...] = ()
     front: Address | None = None
     """Where its gateway listens. `address` and `port` are then the server's own, behind it."""
+    traits: Traits = Traits()  # noqa: RUF009
+    """The model's, where they changed how the server starts."""
 
     @functools.cached_property
     def id(self) -> str:
@@ -159,6 +164,7 @@ def build(
     read_gpus: Callable[[], Reading] = Reading,
     image: Image | None = None,
     models: Sequence[Model] | None = None,
+    traits: Traits = Traits(),  # noqa: B008
 ) -> Revision:
     """Without a pinned image and models, the revision shows their tags and names."""
     runtime = RUNTIMES[profile.runtime]
@@ -172,9 +178,11 @@ def build(
     is_sized = profile.gpu_memory and profile.gpu_memory.size_bytes
     gpu_total_bytes = cards.smallest_bytes(cards.of_host(host, read_gpus()), gpus) if is_sized else None
     locations = [_location(model, folder) for model, folder in zip(models, MODEL_FOLDERS, strict=False)]
-    launch = runtime.launch(
-        profile, Surroundings(image.release, locations, gpus, gpu_total_bytes, address, port, public.port)
+    projector = _projector(models[0]) if models else None
+    plain = Surroundings(
+        image.release, locations, gpus, gpu_total_bytes, address, port, public.port, projector
     )
+    launch = runtime.launch(profile, replace(plain, traits=traits))
     has_own_cache = any(volume.target.rstrip("/") == CACHE_FOLDER for volume in profile.volumes)
     cache = (
         [Mount(f"hostagent-{name}-cache", CACHE_FOLDER)] if launch.keeps_cache and not has_own_cache else []
@@ -209,6 +217,8 @@ def build(
         unlimited_processes=launch.unlimited_processes,
         podman_args=profile.podman_args,
         front=public if gateway else None,
+        # A profile that already says what its model needs keeps the revision that it had without them.
+        traits=Traits() if launch == runtime.launch(profile, plain) else traits,
     )
 
 
@@ -229,19 +239,27 @@ def rebuild(
         read_gpus,
         earlier.image if earlier.image.reference == profile.image else None,
         models,
+        earlier.traits if models[:1] == list(earlier.models[:1]) else Traits(),
     )
 
 
-def model_mounts(revision: Revision) -> list[Mount]:
+def model_mounts(revision: Revision, locate: Callable[[ModelFile], str] | None = None) -> list[Mount]:
     """One mount a file: the hub's cache links out of a repository's folder, and links may move later."""
     # The shared label z, since the private Z would lock other containers out of the same files.
     options = ("ro", "z") if revision.selinux_label else ("ro",)
     mounts = []
     for model, folder in zip(revision.models, MODEL_FOLDERS, strict=False):
-        mounts += [Mount(file.path, f"{folder}/{file.name}", options) for file in model.files]
+        mounts += [
+            Mount(locate(file) if locate else file.path, f"{folder}/{file.name}", options)
+            for file in model.files
+        ]
         if not model.files and model.reference.is_path:
             mounts.append(Mount(model.reference.name, _location(model, folder), options))
     return mounts
+
+
+def _projector(model: Model) -> str | None:
+    return f"{MODEL_FOLDERS[0]}/{model.projector}" if model.projector else None
 
 
 def _location(model: Model, folder: str) -> str:

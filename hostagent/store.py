@@ -124,10 +124,13 @@ class Store:
         return self.find_revision(found[0].revision) if found else None
 
     def model(self, reference: ModelReference, weight_format: str | None) -> Model | None:
-        return self._note(Model, "model", f"{weight_format} {codec.dump(reference)}")
+        return self._note(Model, "model", _model_key(reference, weight_format))
+
+    def models(self) -> list[Model]:
+        return self._notes(Model, "model")
 
     def set_model(self, model: Model, weight_format: str | None) -> None:
-        self._set_note("model", f"{weight_format} {codec.dump(model.reference)}", model)
+        self._set_note("model", _model_key(model.reference, weight_format), model)
 
     def release(self, runtime: str, image_id: str) -> Release | None:
         return self._note(Release, "release", f"{runtime} {image_id}")
@@ -252,6 +255,12 @@ class Store:
             f"SELECT body FROM switches WHERE {condition} ORDER BY id DESC LIMIT ?", *parameters, limit
         )
         return [codec.load(Switch, body) for (body,) in rows]
+
+
+def _model_key(reference: ModelReference, weight_format: str | None) -> str:
+    """Format 1's keys have three fields, so the others appear only when they are set."""
+    unset = {name for name in ("projector", "head") if getattr(reference, name) is None}
+    return f"{weight_format} {codec.dump(reference, without=unset)}"
 
 
 def _add_revision(database: sqlite3.Connection, revision: Revision) -> None:

@@ -13,6 +13,8 @@ MAX_FILES = 2000
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$", re.IGNORECASE)
 _SHARD = re.compile(r"-\d+-of-(\d{1,6})\.safetensors$")
 _COMPANION = re.compile(r"mmproj|imatrix|(^|/)(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
+# F16 runs on every card, and loses nothing that matters.
+_PROJECTOR_TYPES = ("F16", "BF16", "Q8_0", "F32")
 _QUANTIZATION = re.compile(r"(?<![^-._/])(?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|MXFP4\w*)(?=[.-])", re.IGNORECASE)
 _NOT_FOR_SERVING = re.compile(
     r"(^|/)\.|^(original|onnx|openvino|coreml|metal|runs)/|\.(gguf|onnx|h5|msgpack|ot|tflite|md|png|jpe?g|pdf)$",
@@ -26,6 +28,7 @@ class Selection(NamedTuple):
     names: Sequence[str]
     entry: str
     """The file that the server is given, or nothing where it is given the folder."""
+    projector: str = ""
 
 
 def select(names: Iterable[str], reference: ModelReference, weight_format: str | None) -> Selection:
@@ -70,8 +73,10 @@ def _without_versions(repository: str) -> tuple[list[str], tuple[int, ...]]:
 
 
 def _select_gguf(names: list[str], reference: ModelReference) -> Selection:
-    ggufs = [name for name in names if name.lower().endswith(".gguf") and not _COMPANION.search(name)]
-    models = sorted({parts[0] for name in ggufs if (parts := split_parts(name))})
+    ggufs = [name for name in names if name.lower().endswith(".gguf")]
+    heads = [name for name in ggufs if reference.head and re.search(rf"(?i)(^|/){reference.head}-", name)]
+    candidates = heads or [name for name in ggufs if not _COMPANION.search(name)]
+    models = sorted({parts[0] for name in candidates if (parts := split_parts(name))})
     if not models:
         fix = "Name a GGUF file, or a repository or folder that holds one."
         raise Refused.of("model-missing", f"{reference.name} has no GGUF file.", fix)
@@ -91,7 +96,42 @@ def _select_gguf(names: list[str], reference: ModelReference) -> Selection:
     parts = split_parts(matches[0])
     if absent := sorted(set(parts) - set(names)):
         raise Refused.of("model-missing", f"{reference.name} lacks {absent[0]}.", "Fetch every part.")
-    return Selection(parts, parts[0])
+    projector = "" if reference.head else projector_for(parts[0], ggufs, reference)
+    return Selection([*parts, projector] if projector else parts, parts[0], projector)
+
+
+def projector_for(model: str, names: Sequence[str], reference: ModelReference) -> str:
+    """The `mmproj` file that lets a model see or hear. A folder may hold those of several models."""
+    wanted = reference.projector
+    if wanted is False or (isinstance(wanted, str) and wanted.startswith("/")):
+        return ""
+    projectors = [name for name in names if is_projector(name)]
+    if isinstance(wanted, str):
+        choices = [name for name in names if name == wanted]
+    else:
+        is_alone = {_stem(name) for name in names if not _COMPANION.search(name)} == {_stem(model)}
+        choices = [name for name in projectors if is_alone or _stem(name) == _stem(model)]
+    if wanted and not choices:
+        message = f"{reference.name} has no projector {'for ' + model if wanted is True else wanted}."
+        fix = f"Set mmproj to a file's name or path. {suggest(str(wanted), projectors)}"
+        raise Refused.of("model-missing", message, fix)
+    order = {kind: place for place, kind in enumerate(_PROJECTOR_TYPES)}
+    return min(choices, key=lambda name: order.get(_quantization(name) or "", len(order)), default="")
+
+
+def is_projector(name: str) -> bool:
+    return "mmproj" in name.lower() and name.lower().endswith(".gguf")
+
+
+def is_accessory(name: str) -> bool:
+    """A file that a model may have served without: a projector, or the pickled weights of a part."""
+    return is_projector(name) or ("/" in name and name.endswith(_PICKLED))
+
+
+def _stem(name: str) -> str:
+    """What all of one model's files have in common."""
+    plain = _QUANTIZATION.sub("", split_parts(name)[0].rpartition("/")[2])
+    return re.sub(r"mmproj|-\d{5}-of-\d{5}|[-._]", "", plain.lower())
 
 
 def _quantization(name: str) -> str | None:
@@ -101,8 +141,11 @@ def _quantization(name: str) -> str | None:
 
 def _select_checkpoint(names: list[str], reference: ModelReference) -> Selection:
     needed = [name for name in names if not _NOT_FOR_SERVING.search(name)]
-    if any(name.endswith(".safetensors") for name in needed):
-        needed = [name for name in needed if not name.endswith(_PICKLED)]
+    # Pickled weights are a second copy only where safetensors lie beside them, or their index does.
+    converted = {name.rpartition("/")[0] for name in needed if ".safetensors" in name}
+    needed = [
+        name for name in needed if not (name.endswith(_PICKLED) and name.rpartition("/")[0] in converted)
+    ]
     fix = "Name a repository or folder with config.json and safetensors."
     if not {"config.json", "params.json"} & set(needed):
         raise Refused.of("model-missing", f"{reference.name} has no config.json.", fix)

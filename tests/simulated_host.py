@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hostagent import locations
+from hostagent.agent import retention
 from hostagent.agent.api import control_server
 from hostagent.agent.lock import HostLock
 from hostagent.agent.operations import Operations, SwitchRequest
@@ -33,18 +34,20 @@ def _tiny_model():
 class SimulatedHost:
     """Lives in the XDG folders, which the `folder` fixture points at a temporary place."""
 
-    def __init__(self, injector=None):
-        self._injector = injector
+    def __init__(self, injector=None, outside=standins):
+        """`outside` has the classes that take the place of systemd, Podman, the journal and the servers."""
+        self._injector, self._outside = injector, outside
         self.locations = locations.of_user()
         self.folder = self.locations.config
-        self.systemd = standins.Systemd(self.locations)
-        self.podman = standins.Podman(self.folder)
+        self.systemd = outside.Systemd(self.locations)
+        self.podman = outside.Podman(self.folder)
         self.podman.registry[samples.LLAMA["image"]] = "1" * 64
         self.model = self.folder / "tiny.gguf"
         self.model.write_bytes(_tiny_model())
         self.port = free_port()
         samples.write(self.folder, host={"port": self.port, "default": "b"})
         self._generator = programs.quadlet()
+        self.kernel_lines = []
         self.parts = self.api = None
         self.restart_daemon()
 
@@ -55,14 +58,14 @@ class SimulatedHost:
     def restart_daemon(self):
         self.close()
         store = Store(self.locations.state / "state.db")
-        nvml = Nvml(timeout_s=0.3, watches_errors=True)
+        nvml = Nvml(timeout_s=0.3, kernel_lines=self._take_kernel_lines)
         self.parts = Parts(
             locations=self.locations,
             store=store,
             systemd=self.systemd,
             podman=self.podman,
-            journal=standins.Journal(self.systemd),
-            servers=standins.Servers(self.systemd, self.podman),
+            journal=self._outside.Journal(self.systemd),
+            servers=self._outside.Servers(self.systemd, self.podman),
             units=Units(self.locations, store, self.systemd, self._generator, nvml.read),
             nvml=nvml,
             cdi_folders=[self.locations.runtime],
@@ -75,7 +78,12 @@ class SimulatedHost:
         self.operations.recover()
         self.tidy()
 
+    def _take_kernel_lines(self):
+        lines, self.kernel_lines = self.kernel_lines, []
+        return lines
+
     def tidy(self):
+        retention.hold_models(self.parts)
         self.parts.units.sync()
         self.parts.units.reload()
         self.parts.gateways.settle()

@@ -11,7 +11,9 @@ GGUFS = [
 
 
 def select(names, quantization=None, weight_format="gguf"):
-    return list(weights.select(names, ModelReference("org/m", quantization), weight_format).names)
+    return list(
+        weights.select(names, ModelReference("org/m", quantization, projector=False), weight_format).names
+    )
 
 
 @pytest.mark.parametrize(
@@ -43,6 +45,16 @@ def test_a_checkpoint_leaves_out_other_formats_and_needs_every_shard():
     assert select([*needed, *others], weight_format="safetensors") == needed
     with pytest.raises(Refused, match="1 of its 2 shards"):
         select(["config.json", "model-00001-of-00002.safetensors"], weight_format="safetensors")
+
+
+def test_a_projector_or_a_head_is_taken_only_for_its_own_model():
+    names = ["eyes-Q8_0.gguf", "mmproj-eyes-F16.gguf", "mtp-eyes-Q8_0.gguf", "words-Q4_0.gguf"]
+    for reference, expected in [
+        (ModelReference("/m", "Q8_0"), names[:2]),
+        (ModelReference("/m", "Q4_0"), names[3:]),
+        (ModelReference("/m", head="mtp"), names[2:3]),
+    ]:
+        assert weights.select(names, reference, "gguf").names == expected
 
 
 def test_a_family_means_its_newest_gguf_repository():

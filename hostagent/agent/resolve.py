@@ -3,15 +3,18 @@
 from dataclasses import replace
 
 from hostagent import revision as revisions
+from hostagent import weights
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Progress
 from hostagent.config.folder import Configuration
 from hostagent.config.profile import ModelReference
 from hostagent.findings import Finding, Refused
-from hostagent.host import model_files
+from hostagent.host import holds, model_files
+from hostagent.memory.traits import Traits
 from hostagent.records import Fetched
 from hostagent.revision import Image, Model, Revision
 from hostagent.runtimes import RUNTIMES
+from hostagent.runtimes.base import Release
 
 
 class Resolver:
@@ -24,7 +27,8 @@ class Resolver:
     def local(self) -> Revision:
         """From what this host has now. Whatever it lacks stays unpinned."""
         models = [self._local_model(reference) for reference in self._runtime.models(self._profile)]
-        return self._build(self._parts.podman.find(self._profile.image), models)
+        image = self._parts.podman.find(self._profile.image)
+        return self._build(image and self._with_release(image), models)
 
     def fetch(
         self, known: Revision, progress: Progress, refresh_image: bool = False, refresh_models: bool = False
@@ -38,12 +42,15 @@ class Resolver:
             raise Refused.of(
                 "image-missing", f"This host has no image {image.reference}.", "Build or load it."
             )
+        image = self._with_release(image)
         models = [
             model
             if model.reference.is_path or (model.files and not refresh_models)
-            else self._download(model.reference, progress)
+            else model_files.with_own_projector(self._download(model.reference, image.release, progress))
             for model in known.models
         ]
+        for model in models:
+            holds.hold(model)
         store = self._parts.store
         if (tag := self._parts.podman.keep(image)) and all(item.id != image.id for item in store.fetched()):
             store.add_fetched(Fetched("tag", str(image.id), tag, 0))
@@ -58,13 +65,9 @@ class Resolver:
         return image
 
     def _build(self, image: Image | None, models: list[Model]) -> Revision:
+        traits = model_files.traits_of(models[0], self._runtime.weight_format) if models else Traits()
         return revisions.build(
-            self._name,
-            self._profile,
-            self._host,
-            self._parts.nvml.read,
-            image and self._with_release(image),
-            models,
+            self._name, self._profile, self._host, self._parts.nvml.read, image, models, traits
         )
 
     def _with_release(self, image: Image) -> Image:
@@ -72,7 +75,8 @@ class Resolver:
         if query is None:
             return image
         assert image.id
-        if (release := store.release(self._runtime.name, image.id)) is None:
+        release = store.release(self._runtime.name, image.id)
+        if release is None or self._runtime.is_doubtful(release):
             output = self._parts.podman.output_of(image, *query)
             release = self._runtime.read_release(image.tag, output)
             if output:
@@ -81,11 +85,20 @@ class Resolver:
 
     def _local_model(self, reference: ModelReference) -> Model:
         if reference.is_path:
-            return model_files.pin(reference, self._runtime.weight_format)
+            return self._as_pinned_before(model_files.pin(reference, self._runtime.weight_format))
         pinned = self._parts.store.model(reference, self._runtime.weight_format)
-        return pinned if pinned and not model_files.changed_file(pinned) else Model(reference)
+        is_here = pinned and not model_files.changed_file(pinned)
+        return model_files.with_own_projector(pinned) if pinned and is_here else Model(reference)
 
-    def _download(self, reference: ModelReference, progress: Progress) -> Model:
+    def _as_pinned_before(self, model: Model) -> Model:
+        """Release 0.2.1 took fewer of a folder's files, and a profile that it pinned keeps its revision."""
+        bare = tuple(file for file in model.files if not weights.is_accessory(file.name))
+        if bare != model.files and (unit := self._parts.store.units().get(self._name)):
+            earlier = replace(model, files=bare, projector="")
+            return earlier if earlier in unit.models else model
+        return model
+
+    def _download(self, reference: ModelReference, release: Release, progress: Progress) -> Model:
         from hostagent.host.hub import Unreachable
 
         progress.step("download", f"Fetching {reference}")
@@ -102,6 +115,10 @@ class Resolver:
                 Finding(error.findings[0].code, f"{error} Using the copy in the cache.", "", "warning")
             )
         else:
+            spare = self._runtime.spare_files(self._profile, release, [file.name for file in listing.files])
+            # Another profile may need what an earlier download brought.
+            spare -= {file.name for file in earlier.files} if earlier else set()
+            listing = replace(listing, files=tuple(file for file in listing.files if file.name not in spare))
             links = hub.absent(listing)
             model = progress.run(lambda: hub.download(listing, progress.transfer(listing.repository)))
             for link in links:

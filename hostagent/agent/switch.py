@@ -38,6 +38,10 @@ Trial = Callable[[Revision], list[Finding]]
 log = structlog.get_logger()
 
 
+class StartAgain(Exception):
+    """A trial's request to judge a fresh start of the target instead of this one."""
+
+
 class Transaction:
     def __init__(self, parts: Parts, record: Switch, progress: Progress, hold: Hold) -> None:
         self._parts, self._record, self._progress, self._hold = parts, record, progress, hold
@@ -171,7 +175,15 @@ class Transaction:
     def _try_out(self, trial: Trial | None) -> None:
         if trial and self._target:
             self._step("trial", "Trying it out")
-            self._report(*trial(self._target))
+            try:
+                self._report(*trial(self._target))
+            except StartAgain as request:
+                self._step("stop", str(request))
+                self._parts.units.stop(self._target.profile)
+                if self._target.gpus:
+                    self._handover.await_release(self._target, self._target, self._progress.check)
+                self._start_and_verify()
+                self._try_out(trial)
 
     def _commit(self) -> Switch:
         self._step("commit", "Committing")

@@ -11,7 +11,7 @@ from hostagent import quadlet
 from hostagent import revision as revisions
 from hostagent.config.folder import Configuration
 from hostagent.findings import Finding, Invalid, Refused
-from hostagent.host import unit_files
+from hostagent.host import holds, unit_files
 from hostagent.host.unit_files import UnitFolder
 from hostagent.host.unit_state import UnitState, ended
 from hostagent.locations import Locations
@@ -204,7 +204,9 @@ class Units:
         return {it.id for group, it in committed.items() if host is None or host.starts_at_boot(group)}
 
     def _render(self, revision: Revision, neighbours: dict[str, quadlet.Neighbour], at_boot: set[str]) -> str:
-        return quadlet.render(revision, neighbours, self._locations.state, revision.id in at_boot)
+        return quadlet.render(
+            revision, neighbours, self._locations.state, revision.id in at_boot, holds.location
+        )
 
 
 def _neighbours(revisions: dict[str, Revision]) -> dict[str, quadlet.Neighbour]:

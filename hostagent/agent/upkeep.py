@@ -7,6 +7,7 @@ from typing import Any
 
 import structlog
 
+from hostagent.agent import retention
 from hostagent.agent.lock import HostLock
 from hostagent.agent.operations import Operations
 from hostagent.agent.parts import Parts
@@ -51,6 +52,7 @@ class Upkeep:
                 has_lock.set()
                 self._operations.recover()
                 install_wait_ready(self._parts.locations.state)
+                retention.hold_models(self._parts)
                 self._parts.units.sync()
                 self._parts.units.reload()
                 self._parts.gateways.settle()

@@ -85,11 +85,16 @@ class Endpoint:
             return None
 
     def chat(self, request: Json) -> Json:
-        """The answer's message, with its `output_tokens`."""
+        """The answer's message, with its `output_tokens` and `finish_reason`."""
         with self._response("/v1/chat/completions", request) as response:
             answer = json.loads(response.read(MAX_ANSWER_BYTES))
             usage = answer.get("usage") or {}
-            return {**answer["choices"][0]["message"], "output_tokens": usage.get("completion_tokens")}
+            choice = answer["choices"][0]
+            ending = {
+                "output_tokens": usage.get("completion_tokens"),
+                "finish_reason": choice.get("finish_reason"),
+            }
+            return {**choice["message"], **ending}
 
     def time_chat(self, request: Json) -> Timing:
         streamed = {**request, "stream": True, "stream_options": {"include_usage": True}}
@@ -122,6 +127,17 @@ class Endpoint:
                 accepted_tokens=int(timings.get("draft_n_accepted", 0)),
                 server_timings=timings or None,
             )
+
+    @contextlib.contextmanager
+    def reading(self, path: str) -> Iterator[None]:
+        """For a request and the reading of its answer. Names the route in what fails."""
+        try:
+            yield
+        except RequestFailed as failure:
+            failure.cause = f"{path} failed: {failure.cause}"
+            raise
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise self._failed(f"{path} produced nothing in OpenAI's format") from None
 
     def _events(self, response: http.client.HTTPResponse) -> Iterator[Json]:
         received = 0

@@ -39,6 +39,10 @@ class ModelReference:
     name: str
     quantization: str | None = None
     hub_revision: str | None = None
+    projector: bool | str | None = None
+    """For images or audio: whether to take one, or which. None takes the model's own, if it has one."""
+    head: str | None = None
+    """The kind of draft head to take, from a repository that may also hold the model."""
 
     @property
     def is_path(self) -> bool:
@@ -65,6 +69,23 @@ def _model(text: str, info: ValidationInfo) -> str:
         fix = "Use a hub id like ibm-granite/granite-4.1-8b, or a path that starts with / or ./."
         raise BadValue(f"{quoted(text)} is neither a hub id nor a path.", fix)
     return hub_id
+
+
+def _projector(value: object, info: ValidationInfo) -> bool | str:
+    if _is_path(text := str(value)):
+        return _absolute(text, info)
+    if text.strip().lower().endswith(".gguf"):
+        return values.parse_path(text.strip())
+    try:
+        return values.parse_switch(text)
+    except BadValue:
+        fix = "Use true, false, the name of a .gguf file of the model, or a path."
+        raise BadValue(f"{quoted(text)} names no projector.", fix) from None
+
+
+def _method(text: str) -> str:
+    spellings = {"draft_model": "model", "draft-model": "model", "n-gram": "ngram", "eagle-3": "eagle3"}
+    return spellings.get(text, text)
 
 
 def _volume(text: object, info: ValidationInfo) -> Mount:
@@ -115,13 +136,27 @@ HealthUrl = Annotated[
         )
     ),
 ]
+DraftLength = Annotated[int, scalar(values.whole_number(1, 64))]
 
 
 class Draft(Settings):
-    model: Model
-    tokens: Annotated[int, scalar(values.whole_number(1, 64))] = 5
+    method: Annotated[values.LowerWord, AfterValidator(_method)] = "model"
+    model: Model | None = None
+    tokens: DraftLength = 5
     quantization: values.Word | None = None
     model_revision: HubRevision | None = None
+    lookup_min: DraftLength | None = None
+    lookup_max: DraftLength | None = None
+
+    @property
+    def token_count(self) -> int:
+        """A head sees less far ahead than a whole model, and most MTP heads were trained for one token."""
+        usual = {"mtp": 1, "eagle": 3, "eagle3": 3}.get(self.method, self.tokens)
+        return self.tokens if "tokens" in self.model_fields_set else usual
+
+    @staticmethod
+    def needs_model(method: str) -> bool:
+        return method in ("model", "auto", "eagle", "eagle3", "dflash", "dspark")
 
 
 class UpgradeSettings(Settings):
@@ -160,6 +195,7 @@ class Profile(Settings):
     cuda_graphs: values.Switch | None = None
     draft: Draft | None = None
     tool_parser: values.LowerWord | None = None
+    mmproj: Annotated[bool | str, PlainValidator(_projector)] | None = None
 
     entrypoint: values.Command = ()
     args: values.Command = ()
@@ -171,7 +207,7 @@ class Profile(Settings):
     selinux_label: values.Switch | None = None
     shm_bytes: values.Size | None = Field(None, alias="shm_size")
     health: HealthUrl | None = None
-    probe: Annotated[str, scalar(values.choice("completion", "embedding", "health"))] | None = None
+    probe: Annotated[str, scalar(values.choice("completion", "embedding", "rerank", "health"))] | None = None
     start_timeout_s: values.Seconds | None = Field(None, alias="start_timeout")
     on_request: values.Switch = True
     upgrade: UpgradeSettings = Field(default_factory=UpgradeSettings)

@@ -7,7 +7,7 @@ import io
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -61,6 +61,7 @@ class Listing:
     commit: str
     files: tuple[HubFile, ...]
     entry: str
+    projector: str = ""
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,14 @@ class Hub:
                 model_files.describe(it.name, self._snapshot(listing, it), dated=False)
                 for it in listing.files
             ]
-        return Model(listing.reference, tuple(files), listing.entry, listing.repository, listing.commit)
+        return Model(
+            listing.reference,
+            tuple(files),
+            listing.entry,
+            listing.repository,
+            listing.commit,
+            listing.projector,
+        )
 
     def absent(self, listing: Listing) -> list[Path]:
         """The links that a download would add for content that isn't here yet."""
@@ -159,7 +167,9 @@ class Hub:
                 snapshot = self._folder(repository) / "snapshots" / commit
                 selection = weights.select(model_files.names_in(snapshot), reference, weight_format)
                 files = [model_files.describe(name, snapshot / name, dated=False) for name in selection.names]
-                return Model(reference, tuple(files), selection.entry, repository, commit)
+                return Model(
+                    reference, tuple(files), selection.entry, repository, commit, selection.projector
+                )
         return None
 
     def _candidates(self, reference: ModelReference, weight_format: str | None) -> Iterator[str]:
@@ -183,10 +193,9 @@ class Hub:
                 for item in tree
                 if isinstance(item, RepoFile)
             }
-        selection = weights.select(files, ModelReference(repository, reference.quantization), weight_format)
-        return Listing(
-            reference, repository, str(commit), tuple(files[it] for it in selection.names), selection.entry
-        )
+        selection = weights.select(files, replace(reference, name=repository), weight_format)
+        chosen = tuple(files[name] for name in selection.names)
+        return Listing(reference, repository, str(commit), chosen, selection.entry, selection.projector)
 
     def _require_space(self, listing: Listing, missing: list[HubFile]) -> None:
         self._cache.mkdir(parents=True, exist_ok=True)

@@ -1,18 +1,24 @@
 """Models that are already on this host."""
 
+import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hostagent import weights
 from hostagent.config.profile import ModelReference
 from hostagent.config.values import BadValue, parse_path
-from hostagent.findings import Refused
+from hostagent.findings import Failure, Refused
+from hostagent.host import holds
+from hostagent.memory import traits
+from hostagent.memory.traits import Traits
 from hostagent.revision import Model, ModelFile
 
 MAX_FOLDER_ENTRIES = 20_000
+OWN_PROJECTOR = "hostagent-mmproj.gguf"
 
 
 def pin(reference: ModelReference, weight_format: str | None) -> Model:
@@ -24,14 +30,48 @@ def pin(reference: ModelReference, weight_format: str | None) -> Model:
             # A link like current.gguf may stand for a split file.
             path = path.resolve() if len(weights.split_parts(path.resolve().name)) > 1 else path
             parts = weights.split_parts(path.name)
-            folder, selection = path.parent, weights.Selection(parts, parts[0])
+            # A file says nothing of its neighbours, so they are looked at only when the profile asks.
+            neighbours = sorted(os.listdir(path.parent)) if reference.projector else []  # noqa: PTH208
+            projector = weights.projector_for(
+                parts[0], [name for name in neighbours if name.lower().endswith(".gguf")], reference
+            )
+            folder = path.parent
+            selection = weights.Selection([*parts, projector] if projector else parts, parts[0], projector)
         else:
             raise Refused.of("model-missing", f"{path} is a file.", "Name the model's folder.")
         files = tuple(describe(name, folder / name, dated=True) for name in selection.names)
     except OSError as error:
         message = f"Can't read the model {error.filename or path}: {error.strerror}."
         raise Refused.of("model-missing", message, "Correct `model`, or put the file there.") from error
-    return Model(reference, files, selection.entry)
+    return with_own_projector(Model(reference, files, selection.entry, projector=selection.projector))
+
+
+def with_own_projector(model: Model) -> Model:
+    """Pins a projector that the profile gives by its path."""
+    if not isinstance(path := model.reference.projector, str) or not path.startswith("/"):
+        return model
+    try:
+        projector = describe(OWN_PROJECTOR, Path(path), dated=True)
+    except OSError as error:
+        message = f"Can't read the projector {path}: {error.strerror}."
+        raise Refused.of("model-missing", message, "Correct `mmproj`, or put the file there.") from error
+    return replace(model, files=(*model.files, projector), projector=OWN_PROJECTOR)
+
+
+@functools.lru_cache(maxsize=1024)
+def traits_of(model: Model, weight_format: str | None) -> Traits:
+    """Files that can't be read have none. The plan says what is wrong with them."""
+    files = readable(model)
+    with contextlib.suppress(Failure, OSError):
+        if files:
+            return (
+                traits.of_gguf(files[model.entry]) if weight_format == "gguf" else traits.of_checkpoint(files)
+            )
+    return Traits()
+
+
+def readable(model: Model) -> dict[str, "LocalFile"]:
+    return {file.name: LocalFile(holds.location(file), file.size_bytes) for file in model.files}
 
 
 def names_in(folder: Path) -> list[str]:
@@ -62,7 +102,7 @@ def changed_file(model: Model) -> ModelFile | None:
     """The first file that is no longer what was pinned."""
     for file in model.files:
         try:
-            status = Path(file.path).stat()
+            status = Path(holds.location(file)).stat()
         except OSError:
             return file
         if status.st_size != file.size_bytes or file.modified_ns not in (None, status.st_mtime_ns):

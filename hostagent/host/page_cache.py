@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from hostagent.host import holds
 from hostagent.revision import ModelFile
 from hostagent.sizes import KIB, MIB
 
@@ -36,11 +37,12 @@ def read(pieces: Sequence[Piece], report: Callable[[int, int], None]) -> None:
 
 def _cold(file: ModelFile) -> Iterator[Piece]:
     """By a byte near each piece's end, since a file's head and tail are read for other reasons."""
-    with contextlib.suppress(OSError), Path(file.path).open("rb", buffering=0) as opened:
+    path = holds.location(file)
+    with contextlib.suppress(OSError), Path(path).open("rb", buffering=0) as opened:
         for offset in range(0, file.size_bytes, PIECE_BYTES):
             size = min(PIECE_BYTES, file.size_bytes - offset)
             try:
                 os.preadv(opened.fileno(), [bytearray(1)], offset + size * 7 // 8, os.RWF_NOWAIT)
             except OSError:
                 # It would have had to wait for the disk, or the file system can't tell.
-                yield file.path, offset, size
+                yield path, offset, size

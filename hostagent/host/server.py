@@ -1,18 +1,18 @@
 """Asks a running server whether it works."""
 
-import json
-from typing import Any
+import contextlib
+from collections.abc import Sequence
 
+from hostagent.bench import probes
 from hostagent.bench.endpoint import Endpoint, RequestFailed, metric
 from hostagent.findings import Failure
 from hostagent.revision import Revision
+from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.base import ActivityMetrics
 
 HEALTH_TIMEOUT_S = 3
-# A first request may still compile kernels.
-FIRST_TOKEN_TIMEOUT_S = 180
-# llama-server answers 500 if its only token is half a character, so this invites an English word.
-PROMPT = "The"
+FIRST_TOKEN_TIMEOUT_S = probes.TIMEOUT_S
+PROMPT = probes.PROMPT
 
 
 class Servers:
@@ -38,45 +38,42 @@ class Servers:
         text = _request(revision, "/metrics", api_key, timeout_s=HEALTH_TIMEOUT_S).decode(errors="replace")
         return metric(text, metrics.running) or 0, sum(metric(text, name) or 0 for name in metrics.counters)
 
+    def pages(self, revision: Revision, paths: Sequence[str], api_key: str | None) -> dict[str, str]:
+        """Those that the server has."""
+        pages = {}
+        for path in paths:
+            with contextlib.suppress(Failure):
+                pages[path] = _request(revision, path, api_key, HEALTH_TIMEOUT_S).decode(errors="replace")
+        return pages
+
     def verify(self, revision: Revision, api_key: str | None) -> None:
         """A health check runs no inference, so a model server must also produce something."""
         if revision.probe == "health":
             _request(revision, revision.health_path, api_key)
             return
         try:
-            model = json.loads(_request(revision, "/v1/models", api_key))["data"][0]["id"]
-            if revision.probe == "embedding":
-                answer = _request(revision, "/v1/embeddings", api_key, {"model": model, "input": PROMPT})
-                produced = len(json.loads(answer)["data"][0]["embedding"])
-            else:
-                body = {
-                    "model": model,
-                    "prompt": PROMPT,
-                    "max_tokens": 1,
-                    "temperature": 0,
-                    "ignore_eos": True,
-                }
-                answer = _request(revision, "/v1/completions", api_key, body)
-                produced = int(json.loads(answer)["usage"]["completion_tokens"])
-        except (ValueError, LookupError, TypeError) as error:
-            raise _no_answer(revision, "its answer isn't in OpenAI's format") from error
-        if produced < 1:
-            raise _no_answer(revision, "it produced nothing")
+            probes.find_task(Endpoint(revision.server_url, api_key), possible_tasks(revision))
+        except RequestFailed as failure:
+            raise _no_answer(revision, failure.cause) from failure
+
+
+def possible_tasks(revision: Revision) -> tuple[str, ...]:
+    """vLLM decides by itself what a model is for, so a server that doesn't generate is asked for the rest."""
+    if revision.probe != "completion":
+        return (revision.probe,)
+    asked = RUNTIMES[revision.runtime].asked_task((*revision.entrypoint, *revision.args), dict(revision.env))
+    return (asked,) if asked else probes.TASKS
 
 
 def _request(
-    revision: Revision,
-    path: str,
-    api_key: str | None = None,
-    body: dict[str, Any] | None = None,
-    timeout_s: float = FIRST_TOKEN_TIMEOUT_S,
+    revision: Revision, path: str, api_key: str | None = None, timeout_s: float = FIRST_TOKEN_TIMEOUT_S
 ) -> bytes:
     try:
-        return Endpoint(revision.server_url, api_key).fetch(path, body, timeout_s)
+        return Endpoint(revision.server_url, api_key).fetch(path, timeout_s=timeout_s)
     except RequestFailed as failure:
         raise _no_answer(revision, f"{path} failed: {failure.cause}") from failure
 
 
 def _no_answer(revision: Revision, cause: str) -> Failure:
-    fix = f"See `hostagent logs {revision.profile}`. If it isn't meant to generate, set `probe`."
+    fix = f"See `hostagent logs {revision.profile}`. If it isn't a language model, set `probe: health`."
     return Failure.of("no-answer", f"{revision.profile} started, but {cause}.", fix)

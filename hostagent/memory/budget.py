@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hostagent.config.host import Reservation
 from hostagent.memory.cards import Card
@@ -78,7 +78,15 @@ class Budget:
             if chosen.place_on(card) is not None:
                 by_group[chosen.group] = Claim(chosen.profile, chosen.claim_on(card), chosen.state, chosen)
         profiles = sorted(by_group.values(), key=_weight, reverse=True)
-        return Ledger(card, (*profiles, *self._others(card, profiles)))
+        reservations = self._reservations(card)
+        # Reserved processes are among the unmanaged ones.
+        if (stranger_bytes := (card.used_by(None) or 0) - self.reserved_bytes(card)) <= 0:
+            return Ledger(card, (*profiles, *reservations))
+        names = sorted({process.name for process in card.processes or () if process.profile is None})
+        strangers = Claim(", ".join(names)[:60], Figure.exact(stranger_bytes, "measured"), "unmanaged")
+        claims = (*profiles, *reservations, strangers)
+        excess_bytes = -(Ledger(card, claims).margin_bytes or 0)
+        return Ledger(card, _making_way(claims, card, min(stranger_bytes, excess_bytes)))
 
     def room(self, demand: Demand) -> list[int]:
         """What the others leave on each of its cards."""
@@ -94,19 +102,25 @@ class Budget:
             it.memory.bytes_of(card.total_bytes or 0) for it in self._reserved if card.is_named(it.gpu)
         )
 
-    def _others(self, card: Card, profiles: list[Claim]) -> list[Claim]:
-        claims = [
+    def _reservations(self, card: Card) -> list[Claim]:
+        return [
             Claim(it.name, Figure.exact(it.memory.bytes_of(card.total_bytes or 0), "declared"), "reserved")
             for it in self._reserved
             if card.is_named(it.gpu)
         ]
-        # Reserved processes are among the unmanaged ones, and a desktop fits in what a server leaves free.
-        allowances = (it.demand.allowance_on(card) for it in profiles if it.demand)
-        absorbed = self.reserved_bytes(card) + sum(it.yielding_bytes for it in allowances if it)
-        if (excess := (card.used_by(None) or 0) - absorbed) > 0:
-            names = sorted({process.name for process in card.processes or () if process.profile is None})
-            claims.append(Claim(", ".join(names)[:60], Figure.exact(excess, "measured"), "unmanaged"))
-        return claims
+
+
+def _making_way(claims: Sequence[Claim], card: Card, wanted_bytes: int) -> tuple[Claim, ...]:
+    """A server that takes what it finds free leaves a desktop its part, whatever it claims."""
+    adjusted = []
+    for claim in claims:
+        allowance = claim.demand.allowance_on(card) if claim.demand else None
+        if wanted_bytes > 0 and claim.size and allowance and allowance.margin_bytes is not None:
+            given_bytes = min(wanted_bytes, claim.size.bytes)
+            wanted_bytes -= given_bytes
+            claim = replace(claim, size=Figure.exact(claim.size.bytes - given_bytes, "declared"))
+        adjusted.append(claim)
+    return tuple(adjusted)
 
 
 def _weight(claim: Claim) -> int:

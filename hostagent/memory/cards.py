@@ -32,6 +32,8 @@ class Card:
     uncorrected_errors: int | None = None
     is_slice: bool = False
     """A MIG slice, which has its card's index and is named only by UUID."""
+    problem: str | None = None
+    """Why it can't be read."""
 
     def is_named(self, gpu: str) -> bool:
         return gpu == self.uuid or (gpu == str(self.index) and not self.is_slice)
@@ -85,7 +87,9 @@ def of_host(host: Host, reading: Reading) -> list[Card]:
     if not reading.cards:
         return declared
     return [
-        declared[card.index] if card.total_bytes is None and card.index < len(declared) else card
+        replace(declared[card.index], problem=card.problem)
+        if card.total_bytes is None and card.index < len(declared)
+        else card
         for card in reading.cards
     ]
 

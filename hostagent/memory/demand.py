@@ -80,11 +80,16 @@ class Demand:
 
     def limits(self, room: Sequence[int]) -> list[int]:
         """What its needs may fill on each GPU, given what its neighbours leave."""
-        allowances = (self.allowance(place) for place in range(len(self.gpus)))
-        return [
-            min(it.usable_bytes, free + it.yielding_bytes) if it else free
-            for it, free in zip(allowances, room, strict=True)
-        ]
+        return [self._limit(place, free_bytes) for place, free_bytes in enumerate(room)]
+
+    def _limit(self, place: int, free_bytes: int) -> int:
+        card, allowance = self.cards[place], self.allowance(place)
+        if not card or not allowance:
+            return free_bytes
+        limit = min(allowance.usable_bytes, free_bytes + allowance.yielding_bytes)
+        if allowance.margin_bytes is None:
+            return limit
+        return min(limit, (card.total_bytes or 0) - (card.used_by(None) or 0) - allowance.margin_bytes)
 
     def would_fit(self, room: Sequence[int], sizing: Sizing) -> bool:
         """Whether other settings would. A measurement corrects their estimate by its own error."""

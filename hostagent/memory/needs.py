@@ -81,6 +81,8 @@ class Allowance:
     """What it takes on top of its claim."""
     yielding_bytes: int = 0
     """The part of its claim that it leaves to others by itself."""
+    margin_bytes: int | None = None
+    """Set for a server that shrinks to what it finds free, less this."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""The size of a checkpoint's weights, from its safetensors headers or just their index."""
+"""The size of a checkpoint's weights, from its safetensors headers their index, or its files' sizes."""
 
 import json
 import re
@@ -15,6 +15,7 @@ INDEX = "model.safetensors.index.json"
 
 # Layers that predict further tokens load only for speculation.
 _UNLOADED = re.compile(r"(^|\.)mtp\.")
+_NOT_WEIGHTS = re.compile(r"/|^(training_args|optimizer|scheduler|scaler|rng_state)")
 
 
 class Checkpoint(NamedTuple):
@@ -37,7 +38,7 @@ def read(files: Mapping[str, Readable], has_tied_output: bool) -> Checkpoint | N
         if isinstance(total, int | float) and 0 < total < MAX_WEIGHT_BYTES:
             return Checkpoint(int(total), None)
     if not shards:
-        return None
+        return _pickled(files)
     total_bytes, float32_bytes, truncated_file = 0, 0, None
     for shard in shards:
         for name, kind, size_bytes, is_present in _tensors(shard):
@@ -46,6 +47,15 @@ def read(files: Mapping[str, Readable], has_tied_output: bool) -> Checkpoint | N
                 total_bytes += size_bytes
                 float32_bytes += size_bytes if kind == "F32" else 0
     return Checkpoint(total_bytes, float32_bytes, truncated_file)
+
+
+def _pickled(files: Mapping[str, Readable]) -> Checkpoint | None:
+    """A pickle has no header that is safe to read, and is nearly all weights. vLLM prefers .bin to .pt."""
+    for suffix in (".bin", ".pt"):
+        names = [name for name in files if name.endswith(suffix) and not _NOT_WEIGHTS.search(name)]
+        if names:
+            return Checkpoint(sum(files[name].size_bytes for name in names), None)
+    return None
 
 
 def read_json(file: Readable) -> dict[str, Any]:

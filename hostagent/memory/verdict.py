@@ -126,7 +126,8 @@ def _tight(ledgers: Sequence[Ledger]) -> Iterator[Finding]:
 
 def _fixes(demand: Demand, budget: Budget, max_context: int | None) -> str:
     room = budget.room(demand)
-    fraction, fixes = _fraction_fix(demand, room), list[str]()
+    is_overclaimed = any(budget.ledger(card, demand).is_overclaimed for card in demand.cards if card)
+    fraction, fixes = _fraction_fix(demand, room, is_overclaimed), list[str]()
     if max_context and max_context < (demand.sizing.context or 0):
         # Rounded down, since the longest context is itself an estimate.
         fixes.append(
@@ -152,7 +153,7 @@ def _helps(remedy: Remedy, demand: Demand, budget: Budget) -> bool:
     return demand.totals is not None and demand.would_fit(budget.room(demand), remedy.sizing)
 
 
-def _fraction_fix(demand: Demand, room: Sequence[int]) -> str | None:
+def _fraction_fix(demand: Demand, room: Sequence[int], is_overclaimed: bool) -> str | None:
     assert demand.totals
     if allowance := demand.allowance(0):
         current = allowance.claim_bytes / demand.totals[0]
@@ -168,7 +169,9 @@ def _fraction_fix(demand: Demand, room: Sequence[int]) -> str | None:
     if demand.needs and demand.needs[0].weights:
         shares = (need.total.bytes / total for need, total in zip(demand.needs, demand.totals, strict=True))
         least = math.ceil(100 * max(shares)) / 100
-    if 0 < most < round(current, 4):
+    # A smaller claim gains nothing for a server that already makes way by itself.
+    makes_way = allowance is not None and allowance.margin_bytes is not None and not is_overclaimed
+    if 0 < most < round(current, 4) and not makes_way:
         return f"set gpu_memory to {most:.2f} or less" + (
             f" (it needs {least:.2f} at this context)" if least else ""
         )

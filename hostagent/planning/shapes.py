@@ -76,8 +76,7 @@ def _of_path(reference: ModelReference, weight_format: str | None) -> Shape | Fi
 
 @functools.lru_cache(maxsize=1024)
 def _of_pinned(model: Model, weight_format: str | None) -> Shape | Finding:
-    files = {file.name: LocalFile(file.path, file.size_bytes) for file in model.files}
-    return _attempt(lambda: _read(files, weight_format))
+    return _attempt(lambda: _read(model_files.readable(model), weight_format))
 
 
 def _read(files: Mapping[str, Readable], weight_format: str | None) -> Shape:

@@ -1,5 +1,6 @@
 """What every runtime provides, and the checks that they share."""
 
+import difflib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,11 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
 
 from hostagent.config.folder import Mistake
-from hostagent.config.profile import ModelReference, Profile
+from hostagent.config.profile import Draft, ModelReference, Profile
 from hostagent.config.values import Share
-from hostagent.findings import Finding
+from hostagent.findings import Finding, suggest
 from hostagent.memory.needs import Sizing, Unsized
 from hostagent.memory.shape import Shape
+from hostagent.memory.traits import Traits
 from hostagent.runtimes import secrecy
 from hostagent.runtimes.causes import Cause
 from hostagent.runtimes.facts import Facts
@@ -53,6 +55,9 @@ class Surroundings:
     """Where the server is reached on the host."""
     group_port: int
     """Differs behind a gateway."""
+    projector: str | None = None
+    """A path inside the container."""
+    traits: Traits = Traits()  # noqa: RUF009
 
 
 @dataclass(frozen=True)
@@ -135,6 +140,11 @@ class Runtime(ABC):
     causes: ClassVar[Sequence[Cause]] = ()
     log_marks: ClassVar[LogMarks | None] = None
     activity_metrics: ClassVar[ActivityMetrics | None] = None
+    attention_backends: ClassVar[frozenset[str]] = frozenset()
+    """Any other name may be a new spelling of one of these, so it proves no change."""
+    fact_pages: ClassVar[tuple[str, ...]] = ()
+    """What to ask a running server for `read_pages`."""
+    draft_methods: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def launch(self, profile: Profile, surroundings: Surroundings) -> Launch: ...
@@ -144,6 +154,24 @@ class Runtime(ABC):
 
     def read_log(self, lines: Sequence[str]) -> Facts:
         return Facts()
+
+    def read_pages(self, pages: Mapping[str, str], logged: Facts) -> Facts:
+        """What the server says when asked outranks its log, whose wording changes."""
+        return logged
+
+    def are_different_backends(self, one: str | None, other: str | None) -> bool | None:
+        """None where it can't be told."""
+        if one and one == other:
+            return False
+        return True if {one, other} <= self.attention_backends else None
+
+    def asked_task(self, args: Sequence[str], env: Mapping[str, str]) -> str | None:
+        """The probe that suits these settings, where they make the server do something else than generate."""
+        return None
+
+    def spare_files(self, profile: Profile, release: Release, names: Sequence[str]) -> set[str]:
+        """Those of a repository that the server wouldn't load."""
+        return set()
 
     def gpus(self, profile: Profile) -> tuple[str, ...]:
         return ("0",) if profile.gpus is None else profile.gpus
@@ -167,6 +195,10 @@ class Runtime(ABC):
     def read_release(self, tag: str, output: str) -> Release:
         return self.release_of_tag(tag)
 
+    def is_doubtful(self, release: Release) -> bool:
+        """Whether what an earlier hostagent stored about an image must be asked again."""
+        return False
+
     def flags_query(self, entrypoint: Sequence[str]) -> tuple[Sequence[str], Sequence[str]] | None:
         """An entrypoint and arguments that print the flags that the server takes."""
         return None
@@ -174,7 +206,7 @@ class Runtime(ABC):
     def read_flags(self, output: str) -> set[str]:
         lines = (line for line in output.splitlines() if "has been removed" not in line)
         # Only a line's leading flags: a description may mention others.
-        heads = (found[0] for line in lines if (found := re.match(r"(--?[\w-]+,? *)+", line)))
+        heads = (found[0] for line in lines if (found := re.match(r" {0,2}(--?[\w-]+,? *)+", line)))
         return {flag for head in heads for flag in re.findall(r"--?[\w-]+", head)}
 
     def served_names(self, args: Sequence[str], env: Mapping[str, str]) -> tuple[str, ...]:
@@ -242,6 +274,8 @@ class Runtime(ABC):
             yield Mistake(("model",), "missing-key", "model is required.", "Add `model: …`.")
         elif profile.model_revision and profile.model.startswith("/"):
             yield Mistake(("model_revision",), "bad-value", "A path has no revisions.", "Remove it.")
+        if profile.draft:
+            yield from self._review_draft(profile.draft)
         for position, argument in enumerate(profile.args):
             if found := re.match(r"(--?[A-Za-z][\w.-]*) +\S", argument):
                 message = f"{found[1]} and its value would reach the server as one argument."
@@ -260,6 +294,27 @@ class Runtime(ABC):
                     yield Mistake(
                         place, "set-twice", f"{name} is also set by the key {key}.", "Keep one of them."
                     )
+
+    def _review_draft(self, draft: Draft) -> Iterator[Mistake]:
+        """A method that isn't known here is passed on, unless it looks like a slip."""
+        method, known = draft.method, self.draft_methods
+        if method not in known and (method == "auto" or difflib.get_close_matches(method, known, cutoff=0.8)):
+            message = f"The runtime {self.name} has no draft method {method}."
+            yield Mistake(("draft", "method"), "bad-value", message, suggest(method, known))
+        elif not draft.model and draft.needs_model(method):
+            fix = "Add `model: …`, or set draft.method to mtp or ngram, which need none."
+            yield Mistake(("draft",), "missing-key", "draft.model is required.", fix)
+        elif draft.model and method.startswith(("ngram", "suffix")):
+            yield Mistake(
+                ("draft", "model"), "bad-value", f"The method {method} takes no model.", "Remove it."
+            )
+        if (draft.lookup_min or draft.lookup_max) and not method.startswith("ngram"):
+            message = "lookup_min and lookup_max belong to the method ngram."
+            yield Mistake(("draft",), "bad-value", message, "Remove them, or set draft.method to ngram.")
+        elif draft.lookup_min and draft.lookup_max and draft.lookup_min > draft.lookup_max:
+            yield Mistake(
+                ("draft", "lookup_min"), "bad-value", "lookup_min is above lookup_max.", "Swap them."
+            )
 
 
 def listen_on(profile: Profile, surroundings: Surroundings, private_port: int) -> tuple[str, int]:

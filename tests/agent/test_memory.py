@@ -242,8 +242,25 @@ def test_findings_do_not_flap_and_outlast_a_restart_and_an_outage(host, gpus, wa
     assert len(host.parts.store.episodes(9)) == 2
 
 
+@pytest.mark.parametrize("share", [{}, {"gpu_memory": 0.97}])
+def test_a_cache_that_shrinks_to_what_is_free_makes_way_for_a_desktop(host, gpus, share):
+    host.podman.registry[image := IMAGE.replace("0.28", "0.35")] = "3" * 64
+    host.write(new={**host.vllm, "image": image, **share})
+    gpus(CARD, "process 0 99 15000")
+    (refusal,) = host.ask("switch", "new")["findings"]
+    assert refusal["code"] == "does-not-fit" and "gpu_memory" not in refusal["fix"]
+    gpus(CARD, "process 0 99 4000")
+    assert host.ask("switch", "new")["outcome"] == "done"
+
+
+def test_a_sick_card_is_an_error_of_its_own(host, gpus, watch):
+    gpus(CARD, CARD, BIG, "fail 1 16")
+    assert watch() == ["gpu-unreadable"]
+
+
 def test_an_xid_stays_in_view(host, gpus, watch):
-    gpus(CARD, BIG, "xid 0 79")
+    gpus(CARD, BIG)
+    host.kernel_lines = ["NVRM: Xid (PCI:0000:3b:00): 79, pid=1, GPU has fallen off the bus."]
     assert watch(1) == watch(30) == ["gpu-xid"]
 
 

@@ -121,11 +121,61 @@ def test_a_worse_image_is_rolled_back_and_not_tried_again_unless_asked(cli, host
 
 
 def test_could_not_tell_rolls_back_unless_configured_and_holds_no_grudge(cli, host):
-    image = host.publish(BACKEND="?")
+    image = host.publish()
+    host.server.refusal = lambda request: 503 if "tools" in request and host.image() == image else None
     assert errors(cli("upgrade", "--json", exit_code=4)) == ["could-not-tell"]
     host.write(x={**host.profile, "upgrade": {**QUICK, "when_unsure": "keep"}})
     assert "could-not-tell" in codes(cli("upgrade", "--json"))
     assert host.image() == image
+
+
+@pytest.mark.parametrize("traits", [{"BACKEND": "?"}, {"BACKEND": "FLASHINFER_NEXT"}, {"KV": 0}])
+def test_what_a_new_release_words_differently_is_named_and_the_other_evidence_decides(cli, host, traits):
+    image = host.publish(**traits)
+    result = cli("upgrade", "--json")
+    assert (result["outcome"], codes(result), host.image()) == ("done", ["not-checked"], image)
+    host.publish(**traits, SLOW_ABOVE=2000)
+    assert errors(cli("upgrade", "--json", exit_code=4)) == ["slower"]
+
+
+def test_a_cache_that_compiling_made_smaller_is_judged_after_a_second_start(cli, host, monkeypatch):
+    image, start = host.publish(KV=80_000), host.systemd.start
+    starts = []
+
+    def warming_start(unit):
+        job = start(unit)
+        starts.append(host.image())
+        host.server.traits()["KV"] = 80_000 if len(starts) == 1 else 100_000
+        return job
+
+    monkeypatch.setattr(host.systemd, "start", warming_start)
+    assert (codes(cli("upgrade", "--json")), starts) == ([], [image, image])
+    assert host.parts.store.baseline("x").facts.kv_tokens == 100_000
+    host.assert_settled()
+
+
+@pytest.mark.parametrize("task", ["embedding", "rerank"])
+def test_a_model_that_does_not_generate_is_held_to_its_own_answers(cli, host, task):
+    host.server.traits()["TASK"] = task
+    host.publish(TASK=task, TURN=0.001)
+    assert cli("upgrade", "--json")["outcome"] == "done"
+    for traits in ({"TASK": task, "TURN": 0.5}, {}):
+        host.publish(**traits)
+        assert errors(cli("upgrade", "--json", exit_code=4)) == ["answers-changed"]
+
+
+def test_an_image_that_takes_no_pictures_any_more_is_rolled_back(cli, host):
+    host.server.traits()["SEES"] = 1
+    host.publish(SEES=1)
+    cli("upgrade")
+    host.publish()
+    assert errors(cli("upgrade", "--json", exit_code=4)) == ["vision-lost"]
+
+
+def test_flags_that_a_new_image_does_not_list_are_no_reason_to_refuse_it(cli, host):
+    host.podman.outputs = {host.first_image: "--port\n--max-model-len", host.publish(): "--help"}
+    result = cli("upgrade", "--json")
+    assert (result["outcome"], codes(result)) == ("done", ["not-checked"])
 
 
 def test_thresholds_are_the_profile_s(cli, host):
@@ -136,7 +186,7 @@ def test_thresholds_are_the_profile_s(cli, host):
 
 def test_a_removed_flag_or_a_spoilt_baseline_is_refused_while_the_old_image_serves(cli, host):
     image = host.publish()
-    host.podman.outputs = {host.first_image: "--host\n--max-model-len", image: "--host"}
+    host.podman.outputs = {host.first_image: "--port\n--max-model-len", image: "--port"}
     assert codes(cli("upgrade", "--json", exit_code=3)) == ["flag-removed"]
     host.podman.outputs = {}
     host.server.refusal = lambda request: 503 if "tools" in request else None

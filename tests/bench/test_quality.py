@@ -38,6 +38,13 @@ def test_right_answers_pass_all_seven(quality):
     assert (len(outcomes(result, "pass")), result["score"]) == (7, 1)
 
 
+def test_a_reasoning_model_gets_room_to_think_and_is_never_said_to_have_answered_wrongly(quality, server):
+    server.traits = lambda: {"THINKS": 3000}
+    assert quality()["score"] == 1
+    server.traits = lambda: {"THINKS": 10**6}
+    assert quality(exit_code=1)["tasks"][0]["reason"] == "it was still thinking after 8192 tokens"
+
+
 @pytest.mark.parametrize(
     ("word", "answer", "task"),
     [

@@ -110,8 +110,8 @@
     docker run --gpus all `# all of them` --ulimit memlock=-1 vllm/vllm-openai org/m \
       --served-model-name one two --speculative-config '{"method":"ngram","num_speculative_tokens":3}'
     ```
-  want: {served_name: null, draft: null, podman_args: [--ulimit=memlock=-1],
-         args: [--served-model-name, one, two, --speculative-config, '{"method":"ngram","num_speculative_tokens":3}']}
+  want: {served_name: null, draft: {method: ngram, tokens: "3"}, podman_args: [--ulimit=memlock=-1],
+         args: [--served-model-name, one, two]}
 - kind: llama.cpp's server with slots
   text: >-
     docker run -p 8080:8080 -v /srv/gguf:/models --gpus all ghcr.io/ggml-org/llama.cpp:server-cuda

@@ -137,6 +137,9 @@ class Servers:
     def activity(self, revision, metrics, api_key):
         return self.work
 
+    def pages(self, revision, paths, api_key):
+        return {}
+
     def is_healthy(self, revision):
         text = self.systemd.running.get(unit_name(revision.profile), "--mute")
         return "--mute" not in text and revision_id(text) == revision.id

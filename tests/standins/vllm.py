@@ -8,6 +8,10 @@ Variables that begin with STANDIN_ give it its traits:
   BACKEND      what it picks when not told
   SLOW_ABOVE   a prompt length beyond which it decodes at a third of its speed
   NO_TOOLS     it writes tool calls as text
+  TASK         embedding or rerank, for a model that doesn't generate
+  TURN         how far its embeddings and scores are off
+  THINKS       how many tokens it thinks before it answers
+  SEES         it takes images
   DIE          it doesn't start
 """
 
@@ -27,6 +31,11 @@ ANSWERS = {
     "backup": "Answer: 11:20",
     "planet": "Jupiter is the largest planet.",
     "essay": " ".join(f"word{number}" for number in range(500)),
+}
+ROUTES = {
+    "completion": ("/v1/completions", "/v1/chat/completions"),
+    "embedding": ("/v1/embeddings", "/v1/rerank"),
+    "rerank": ("/v1/rerank",),
 }
 
 
@@ -54,9 +63,15 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if status := self.server.refusal(request):
             return self.send({"error": "refused"}, status)
+        if self.path not in ROUTES[self.server.traits().get("TASK", "completion")]:
+            return self.send({"detail": "Not Found"}, 404)
+        if "input" in request or "documents" in request:
+            return self.pool(request)
         if "messages" not in request:
             return self.do_GET()
-        self.server.prompts.append(prompt := request["messages"][0]["content"])
+        if isinstance(prompt := request["messages"][0]["content"], list):
+            return self.look(prompt)
+        self.server.prompts.append(prompt)
         if request.get("stream"):
             return self.stream(len(prompt.split()) * 5 // 4 + 20, request["max_tokens"])
         message = {
@@ -64,7 +79,27 @@ class Handler(BaseHTTPRequestHandler):
         }
         if "tools" in request and "NO_TOOLS" not in self.server.traits():
             message["tool_calls"] = [{"function": {"name": "get_weather", "arguments": '{"city": "Oslo"}'}}]
-        return self.send({"choices": [{"message": message}]})
+        if request.get("max_tokens", 0) < int(self.server.traits().get("THINKS", 0)):
+            choice = {"message": {"content": None, "reasoning": "Let me see."}, "finish_reason": "length"}
+            return self.send({"choices": [choice], "usage": {"completion_tokens": request["max_tokens"]}})
+        return self.send({"choices": [{"message": message, "finish_reason": "stop"}]})
+
+    def look(self, parts):
+        if len(parts) > 1 and "SEES" not in self.server.traits():
+            return self.send({"error": {"message": "It is not a multimodal model"}}, 400)
+        return self.send({"usage": {"prompt_tokens": 60 * len(parts)}})
+
+    def pool(self, request):
+        turn = float(self.server.traits().get("TURN", 0))
+        if "input" in request:
+            vectors = [[1, index, turn] for index, _ in enumerate(request["input"])]
+            return self.send(
+                {"data": [{"index": index, "embedding": vector} for index, vector in enumerate(vectors)]}
+            )
+        scores = [1 - turn * index - index / 10 for index, _ in enumerate(request["documents"])]
+        return self.send(
+            {"results": [{"index": index, "relevance_score": score} for index, score in enumerate(scores)]}
+        )
 
     def stream(self, prompt_tokens, tokens):
         """Two tokens a chunk, as under speculation."""
@@ -96,6 +131,7 @@ def start_log(backend, asked_backend, kv_tokens):
         f"Available KV cache memory: {kv_tokens * 32768 / 2**30:.2f} GiB",
         f"GPU KV cache size: {kv_tokens:,} tokens, Maximum concurrency for 4,096 tokens per request: 1.00x",
     ]
+    lines = lines if kv_tokens else lines[:-1]
     return [f"(EngineCore pid=2) INFO 12-25 10:00:00 [core.py:115] {line}" for line in lines]
 
 

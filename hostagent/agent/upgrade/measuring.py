@@ -6,23 +6,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hostagent import examining
+from hostagent.agent import start_facts
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Cancelled, Progress
+from hostagent.bench import probes
 from hostagent.bench.endpoint import Endpoint
 from hostagent.bench.quality import tasks
 from hostagent.bench.quality.scoring import Quality
 from hostagent.bench.results import Result
 from hostagent.bench.sweep import Settings, Sweep
 from hostagent.config.profile import UpgradeSettings
+from hostagent.host.server import possible_tasks
 from hostagent.memory import cards
 from hostagent.planning.planner import Planner, measurement_key
 from hostagent.planning.shapes import Shapes
 from hostagent.quadlet import unit_name
 from hostagent.records import Baseline
 from hostagent.revision import Revision
-from hostagent.runtimes import RUNTIMES
-from hostagent.runtimes.diagnosis import diagnose
-from hostagent.runtimes.facts import Facts
 
 
 class Measurer:
@@ -31,7 +31,9 @@ class Measurer:
         self._endpoint = Endpoint(revision.server_url, parts.api_key(revision), progress.check)
         self._reading = parts.nvml.read()
         self.key = measurement_key(revision, self._reading)
-        self.facts = self._facts()
+        self.facts = start_facts.read(
+            parts, revision, parts.systemd.details(unit_name(revision.profile)).invocation
+        )
         self.context = Planner(parts.host(), self._reading, Shapes(None)).demand(revision).sizing.context
 
     def speeds(self, settings: Settings) -> Result:
@@ -59,25 +61,35 @@ class Measurer:
         )
         return replace(quality, profile=self._revision.profile)
 
-    def baseline(self, settings: UpgradeSettings) -> Baseline:
-        if self._revision.probe != "completion":
-            return Baseline(self.key, self._revision.id, self._reading.driver, self.facts)
-        quality, speeds = self.quality(settings.skip_tasks), self.speeds(sweep_settings(settings))
-        self._progress.check()
-        return Baseline(
-            self.key,
-            self._revision.id,
-            self._reading.driver,
-            self.facts,
-            speeds,
-            quality,
-            settings_key(self._parts, settings),
-        )
+    def task(self) -> str:
+        if self._revision.probe == "health":
+            return "health"
+        return self._progress.run(lambda: probes.find_task(self._endpoint, possible_tasks(self._revision)))
 
-    def _facts(self) -> Facts:
-        invocation = self._parts.systemd.details(unit_name(self._revision.profile)).invocation
-        log = self._parts.journal.start_log(invocation) if invocation else []
-        return diagnose(log, RUNTIMES[self._revision.runtime]).facts
+    def outputs(self, task: str) -> probes.Vectors:
+        return self._progress.run(lambda: probes.outputs(self._endpoint, self._model(), task))
+
+    def sees_images(self) -> bool:
+        return self._progress.run(lambda: probes.sees_images(self._endpoint, self._model()))
+
+    def baseline(self, settings: UpgradeSettings) -> Baseline:
+        baseline = Baseline(self.key, self._revision.id, self._reading.driver, self.facts)
+        if (task := self.task()) == "health":
+            return baseline
+        if task != "completion":
+            return replace(baseline, task=task, outputs=self.outputs(task))
+        baseline = replace(
+            baseline,
+            sees_images=self.sees_images(),
+            quality=self.quality(settings.skip_tasks),
+            speeds=self.speeds(sweep_settings(settings)),
+            settings=settings_key(self._parts, settings),
+        )
+        self._progress.check()
+        return baseline
+
+    def _model(self) -> str:
+        return str(self._endpoint.models()[0]["id"])
 
     def _used_bytes(self) -> int | None:
         found = self._parts.nvml.read().cards if self._revision.gpus else ()

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from hostagent.agent import retention
 from hostagent.agent.operations import Operations, Request, Result
 from hostagent.agent.progress import Progress, as_failure
 from hostagent.agent.resolve import Resolver
@@ -95,6 +96,8 @@ class Upgrades:
                     "configuration-broken", "The configuration has errors.", "See `hostagent check`."
                 )
             items, findings = prune.unneeded(self._parts), list[Finding]()
+            # A file frees its space only once its hold is gone too.
+            retention.hold_models(self._parts)
             for item in () if request.dry_run else list(items):
                 try:
                     prune.remove(self._parts, item)

@@ -1,24 +1,16 @@
 """Frees what hostagent fetched and no kept revision needs. What anyone else put here stays."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
+from hostagent.agent import retention
 from hostagent.agent.parts import Parts
 from hostagent.records import Fetched
-from hostagent.revision import Revision
-from hostagent.runtimes import RUNTIMES
 
 
 def unneeded(parts: Parts) -> list[Fetched]:
-    kept, configuration = list(_kept_revisions(parts)), parts.configuration()
-    models = [model for revision in kept for model in revision.models]
-    images = {revision.image.id for revision in kept}
+    configuration, models = parts.configuration(), retention.kept_models(parts)
+    images = {revision.image.id for revision in retention.kept_revisions(parts)}
     # What a profile's next switch would take, too.
-    for profile in configuration.profiles.values():
-        runtime = RUNTIMES[profile.runtime]
-        models += filter(
-            None, (parts.store.model(it, runtime.weight_format) for it in runtime.models(profile))
-        )
     images |= {
         image.id
         for name in {it.image for it in configuration.profiles.values()}
@@ -42,15 +34,6 @@ def remove(parts: Parts, item: Fetched) -> None:
             path.unlink(missing_ok=True)
         Path(item.id).unlink(missing_ok=True)
     parts.store.forget_fetched(item)
-
-
-def _kept_revisions(parts: Parts) -> Iterator[Revision]:
-    """Each unit's, and for each group the one that `rollback` would restore."""
-    pulled, committed, running = parts.store.units(), parts.store.committed(), parts.units.running()
-    yield from (*pulled.values(), *committed.values(), *running.values())
-    for group in {*parts.host().group_names, *(revision.group for revision in pulled.values())}:
-        if earlier := parts.store.committed_before(group, running.get(group) or committed.get(group)):
-            yield earlier
 
 
 def _is_linked_by_others(item: Fetched) -> bool:

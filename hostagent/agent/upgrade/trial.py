@@ -5,17 +5,18 @@ from dataclasses import replace
 
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Progress
+from hostagent.agent.switch import StartAgain
+from hostagent.agent.upgrade import setup_checks
 from hostagent.agent.upgrade.measuring import Measurer, settings_key, sweep_settings
+from hostagent.bench import pooling
 from hostagent.bench.compare import Comparison, compare
+from hostagent.bench.endpoint import RequestFailed
 from hostagent.bench.quality import scoring
 from hostagent.bench.quality.scoring import Quality
 from hostagent.config.profile import UpgradeSettings
 from hostagent.findings import Failure, Finding, has_error
 from hostagent.records import Baseline
 from hostagent.revision import Revision
-from hostagent.runtimes import RUNTIMES
-from hostagent.runtimes.diagnosis import on_cpu
-from hostagent.runtimes.facts import Facts
 
 UNSURE = "could-not-tell"
 
@@ -28,12 +29,23 @@ class Trial:
         self.comparison: Comparison | None = None
         self.next_baseline: Baseline | None = None
         self.has_found_harm = False
+        self._has_restarted = False
 
     def __call__(self, candidate: Revision) -> list[Finding]:
         """Raises to have the candidate rolled back, or gives the warnings."""
         old, measurer = self._baseline, Measurer(self._parts, candidate, self._progress)
-        warnings = self._passing(self._facts(candidate, old.facts, measurer.facts))
+        allowed_loss = self._settings.max_capacity_loss
+        # Compiling takes memory while the cache is sized, and a new release's first start always compiles.
+        may_have_compiled = not self._has_restarted and measurer.facts.cuda_graphs is not False
+        if may_have_compiled and setup_checks.has_shrunk(old.facts, measurer.facts, allowed_loss):
+            self._has_restarted = True
+            raise StartAgain("Starting it again, since a first start can leave a smaller KV cache")
+        warnings = self._passing(setup_checks.compare(candidate, old.facts, measurer.facts, allowed_loss))
         new = Baseline(measurer.key, candidate.id, old.driver, measurer.facts)
+        if old.task:
+            self._passing(self._outputs(old.task, measurer))
+        if old.sees_images:
+            self._passing(self._vision(measurer))
         if old.quality and old.speeds:
             quality = measurer.quality(self._settings.skip_tasks)
             warnings += self._passing(self._quality(old.quality, quality))
@@ -47,7 +59,11 @@ class Trial:
             self.comparison = compare(replace(old.speeds, points=kept), speeds, self._settings.max_slowdown)
             warnings += self._passing(self._speeds(self.comparison))
             new = replace(
-                new, speeds=speeds, quality=quality, settings=settings_key(self._parts, self._settings)
+                new,
+                speeds=speeds,
+                quality=quality,
+                settings=settings_key(self._parts, self._settings),
+                sees_images=old.sees_images,
             )
         self.next_baseline = new
         return warnings
@@ -64,41 +80,21 @@ class Trial:
             return Finding(UNSURE, message, "It is kept, as upgrade.when_unsure says.", "warning")
         return Finding(UNSURE, message, "Try again, or set upgrade.when_unsure to keep.")
 
-    def _facts(self, candidate: Revision, old: Facts, new: Facts) -> Iterator[Finding]:
-        if RUNTIMES[candidate.runtime].log_marks is None:
-            return
-        if candidate.gpus and new.found_no_gpu and not old.found_no_gpu:
-            yield on_cpu("The new image finds no usable GPU.")
-        asked = RUNTIMES[candidate.runtime].asked_backend(candidate.args, dict(candidate.env))
-        backends = [("attention backend", asked or old.attention_backend, new.attention_backend)]
-        if old.draft_attention_backend and new.draft_attention_backend:
-            backends.append(
-                ("draft's attention backend", old.draft_attention_backend, new.draft_attention_backend)
-            )
-        for what, before, after in backends:
-            if before is None or after is None:
-                yield self._unsure(
-                    f"The {'new' if after is None else 'old'} image's log doesn't name its {what}."
-                )
-            elif before != after:
-                fix = f"Set attention_backend to {before} to keep it, or to {after} to accept the change."
-                yield Finding("backend-changed", f"The {what} went from {before} to {after}.", fix)
-        if old.cuda_graphs and new.cuda_graphs is False:
+    def _outputs(self, task: str, measurer: Measurer) -> Iterator[Finding]:
+        try:
+            yield from pooling.compare(task, self._baseline.outputs, measurer.outputs(task))
+        except RequestFailed as failure:
             yield Finding(
-                "cuda-graphs-lost",
-                "The new image runs without CUDA graphs.",
-                "Its speed is judged next.",
-                "warning",
+                "answers-changed",
+                f"The old image served {task}, but now {failure.cause}.",
+                "Keep the old image.",
             )
-        if old.kv_tokens and new.kv_tokens is None:
-            yield self._unsure("The new image's log doesn't give the size of its KV cache.")
-        elif (
-            old.kv_tokens
-            and new.kv_tokens
-            and new.kv_tokens < old.kv_tokens * (1 - self._settings.max_capacity_loss)
-        ):
-            message = f"The KV cache went from {old.kv_tokens:,} to {new.kv_tokens:,} tokens."
-            yield Finding("kv-cache-shrank", message, "Raise gpu_memory, or upgrade.max_capacity_loss.")
+
+    def _vision(self, measurer: Measurer) -> Iterator[Finding]:
+        if not measurer.sees_images():
+            yield Finding(
+                "vision-lost", "The old image took pictures, and the new one doesn't.", "Keep the old image."
+            )
 
     def _quality(self, old: Quality, new: Quality) -> Iterator[Finding]:
         change = scoring.compare(old, new)

@@ -9,6 +9,7 @@ from hostagent.agent.operations import Operations, Result, describe, report
 from hostagent.agent.progress import Progress
 from hostagent.agent.resolve import Resolver
 from hostagent.agent.upgrade.measuring import Measurer, settings_key
+from hostagent.agent.upgrade.setup_checks import not_checked
 from hostagent.agent.upgrade.trial import UNSURE, Trial
 from hostagent.exits import Exit
 from hostagent.findings import Finding, Refused
@@ -99,7 +100,12 @@ class Upgrade:
         """Only those that the old image lists, since a listing may leave out some that work."""
         self._progress.step("flags", "Checking the flags against the new image")
         old, new = (self._listed_flags(it.image) for it in (self._current, self._candidate))
-        for name in {flag.name for flag in Flags(self._candidate.args).all} & old - new if new else ():
+        # Every server has a port, so a listing without one wasn't understood.
+        if "--port" not in new:
+            if "--port" in old:
+                self._findings.append(not_checked("The flags", "the new image doesn't list them"))
+            return
+        for name in sorted({flag.name for flag in Flags(self._candidate.args).all} & old - new):
             yield Finding(
                 "flag-removed", f"The new image no longer has the flag {name}.", "Change it in the profile."
             )
@@ -117,7 +123,9 @@ class Upgrade:
             and stored.key == measurer.key
             and stored.settings == settings_key(self._parts, self._settings)
         ):
-            return stored
+            # A later hostagent may read the same start better, but the journal may have dropped it by now.
+            backend = measurer.facts.attention_backend or stored.facts.attention_backend
+            return replace(stored, facts=replace(stored.facts, attention_backend=backend))
         self._progress.step("baseline", "Taking a baseline")
         with self._parts.gateways.hold(self._current.group, "an upgrade's baseline") as hold:
             self._findings += hold.drain(self._progress.check)

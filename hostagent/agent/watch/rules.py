@@ -32,6 +32,7 @@ NEEDS_NVML = (
     *NEEDS_MEMORY_READING,
     "gpu-overclaimed",
     "gpu-lost",
+    "gpu-unreadable",
     "gpu-ecc-errors",
     "memory-growing",
     "baseline-stale",
@@ -100,6 +101,11 @@ def _card_health(card: Card, scene: Scene) -> Observations:
             "Check its power and cooling, and reboot.",
         )
         yield Sighting(finding, _subject(card), looks_to_open=1)
+        yield Unsure("gpu-ecc-errors", _subject(card))
+    elif card.problem:
+        fix = f"Stop what uses it, then reset it (nvidia-smi --gpu-reset -i {card.index}) or reboot."
+        finding = Finding("gpu-unreadable", f"GPU {card.index} can't be read: {card.problem}.", fix)
+        yield Sighting(finding, _subject(card))
         yield Unsure("gpu-ecc-errors", _subject(card))
     if card.uncorrected_errors:
         message = (
@@ -187,15 +193,18 @@ def _server_setup(server: Server, scene: Scene) -> Observations:
     if start is None:
         yield from (Unsure(code, name) for code in ("backend-mismatch", "backend-changed", "backend-unknown"))
         return
-    asked = RUNTIMES[revision.runtime].asked_backend(revision.args, dict(revision.env))
-    found = start.facts.attention_backend
-    if found is None and (expected := asked or start.earlier_backend):
+    runtime = RUNTIMES[revision.runtime]
+    asked, found = runtime.asked_backend(revision.args, dict(revision.env)), start.facts.attention_backend
+    expected = asked or start.earlier_backend
+    is_different = runtime.are_different_backends(expected, found)
+    # Release 0.2.1 took a hybrid's state layers for its backend, and may have stored that name.
+    if is_different is None and expected and (asked or found not in runtime.attention_backends):
         message = f"{name}'s log doesn't say whether it uses the attention backend {expected}."
         finding = Finding("backend-unknown", message, "Check its speed: hostagent bench run", "warning")
-    elif asked and found != asked:
+    elif is_different and asked:
         message = f"{name} asks for the attention backend {asked}, but uses {found}."
         finding = Finding("backend-mismatch", message, "Set attention_backend, and read the server's log.")
-    elif not asked and start.earlier_backend not in (None, found):
+    elif is_different:
         message = f"{name} uses the attention backend {found}; its last start had {start.earlier_backend}."
         fix = f"Measure both: hostagent bench run --vary attention_backend={start.earlier_backend},{found}"
         finding = Finding("backend-changed", message, fix, "warning")
@@ -212,7 +221,10 @@ def _server_memory(server: Server, scene: Scene) -> Observations:
     tokens, earlier = start.facts.kv_tokens, start.earlier_kv_tokens
     if tokens and earlier and tokens < earlier * (1 - KV_TOLERANCE):
         message = f"{name} has a KV cache of {tokens:,} tokens; its last start had {earlier:,}."
-        fix = "See with `hostagent plan` what else took memory, then restart it."
+        fix = (
+            "Restart it: the first start of a new image compiles, which leaves less for the cache. "
+            "If that doesn't help, see with `hostagent plan` what else took memory."
+        )
         yield Sighting(Finding("kv-cache-shrank", message, fix, "warning"), name, looks_to_open=1)
 
     is_off = is_off_its_gpus(server.revision, scene.reading)

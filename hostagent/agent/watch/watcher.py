@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import structlog
 
-from hostagent.agent import memory_check
+from hostagent.agent import memory_check, start_facts
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import as_failure
 from hostagent.agent.watch import rules
@@ -27,13 +27,13 @@ from hostagent.records import Baseline, Start
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.base import Release, Workload
-from hostagent.runtimes.diagnosis import diagnose
 from hostagent.sizes import MIB
 
 # Servers log each request, so a healthy one is asked less often than NVML is.
 LOOKS_PER_PROBE = 6
 # A peak is stored again only when it has grown by this much.
 PEAK_STEP_BYTES = 16 * MIB
+PAUSES_PER_LOOK = 10
 IDLE_S = 15 * 60
 REMEASURE_RETRY_S = 6 * 3600
 
@@ -80,7 +80,8 @@ class Watcher:
                 if repr(error) != self._last_error:
                     log.error("the watch couldn't look", cause=str(as_failure(error)))
                 self._last_error = repr(error)
-            time.sleep(self._parts.host().watch.interval_s)
+            # While NVML is open, it keeps a GPU from being reset. So it is closed for most of the time.
+            time.sleep(max(self._parts.host().watch.interval_s, PAUSES_PER_LOOK * self._parts.nvml.look_s))
 
     def _server(
         self, revision: Revision, state: UnitState, planner: Planner, now: float, monotonic: float
@@ -114,7 +115,7 @@ class Watcher:
         earlier = store.start(name)
         if earlier and earlier.invocation == invocation:
             return earlier
-        facts = diagnose(self._parts.journal.start_log(invocation), RUNTIMES[revision.runtime]).facts
+        facts = start_facts.read(self._parts, revision, invocation)
         before = store.find_revision(earlier.revision) if earlier else None
         # A cache that the profile itself made smaller is no surprise.
         is_comparable = earlier and before and _memory_settings(before) == _memory_settings(revision)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Literal
 
-from hostagent.bench.endpoint import Endpoint, RequestFailed
+from hostagent.bench.endpoint import Endpoint, Json, RequestFailed
 from hostagent.bench.quality import graders
 from hostagent.bench.quality.graders import Judge, Sandbox
 from hostagent.bench.quality.tasks import Task
@@ -16,6 +16,8 @@ from hostagent.findings import Failure, Finding
 
 PASSING_SCORE = 0.7
 SIGNIFICANCE = 0.05
+# Thinking counts against `max_tokens`, so a model that runs out gets this many times as much.
+THINKING_ROOM = 8
 
 
 @dataclass(frozen=True)
@@ -66,28 +68,46 @@ class Examiner:
         return Quality(FORMAT, tuple(results), score, findings=tuple(dict.fromkeys(findings)))
 
     def _result(self, task: Task, endpoint: Endpoint, model: str, context: int | None) -> TaskResult:
-        request = {
+        request: Json = {
             "model": model,
             "messages": [{"role": "user", "content": task.prompt}],
             # vLLM refuses a request that could outgrow the context.
             "max_tokens": min(task.max_tokens, context // 2) if context else task.max_tokens,
             "temperature": 0,
+            **({"tools": [graders.tool_definition(task.tool)]} if task.tool else {}),
         }
         try:
-            answer = endpoint.chat(
-                {**request, "tools": [graders.tool_definition(task.tool)]} if task.tool else request
+            answer = endpoint.chat(request)
+            room = (
+                min(THINKING_ROOM * task.max_tokens, context * 3 // 4)
+                if context
+                else THINKING_ROOM * task.max_tokens
             )
+            if _is_still_thinking(answer) and room > request["max_tokens"]:
+                answer = endpoint.chat({**request, "max_tokens": room})
         except RequestFailed as error:
             # A server that turns tools down is answering: it can't call them.
             if task.tool and error.status in (400, 422):
                 return TaskResult(task.name, "fail", 0, str(error))
             raise
+        if _is_still_thinking(answer):
+            return TaskResult(
+                task.name, "fail", 0, f"it was still thinking after {answer['output_tokens']} tokens"
+            )
         if reason := graders.grade(task, answer, self.sandbox):
             return TaskResult(task.name, "fail", 0, reason)
         score = graders.judged_score(task, answer, self.judges) if task.judge else 1
         if score < PASSING_SCORE:
             return TaskResult(task.name, "fail", score, f"the judges gave it {score:.2f}")
         return TaskResult(task.name, "pass", score)
+
+
+def _is_still_thinking(answer: Json) -> bool:
+    """A server gives the thoughts apart from the answer only where it has a parser for them."""
+    content = str(answer.get("content") or "")
+    is_apart = (answer.get("reasoning") or answer.get("reasoning_content")) and not content.strip()
+    is_inline = "<think>" in content and "</think>" not in content
+    return answer["finish_reason"] == "length" and bool(is_apart or is_inline)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """llama.cpp's `llama-server`."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from hostagent.config.folder import Mistake
 from hostagent.config.profile import ModelReference, Profile
@@ -16,9 +17,9 @@ from hostagent.runtimes.base import (
     Surroundings,
     Workload,
 )
-from hostagent.runtimes.facts import Facts
+from hostagent.runtimes.facts import Facts, last
 from hostagent.runtimes.flags import Arguments, Flags
-from hostagent.runtimes.llamacpp import adopting, arguments, log, memory, releases
+from hostagent.runtimes.llamacpp import adopting, arguments, drafts, log, memory, releases
 
 
 class LlamaCpp(Runtime):
@@ -38,8 +39,20 @@ class LlamaCpp(Runtime):
         "llamacpp:requests_processing", ("llamacpp:n_decode_total",), "llamacpp:tokens_predicted_total"
     )
 
+    attention_backends = frozenset({"flash_attn", "standard"})
+    fact_pages = ("/props",)
+    draft_methods = drafts.METHODS
+
     def launch(self, profile: Profile, surroundings: Surroundings) -> Launch:
         return arguments.launch(profile, surroundings)
+
+    def models(self, profile: Profile) -> list[ModelReference]:
+        references = super().models(profile)
+        if references:
+            references[0] = replace(references[0], projector=profile.mmproj)
+        if profile.draft and profile.draft.method in drafts.HEADS and len(references) > 1:
+            references[1] = replace(references[1], head=profile.draft.method)
+        return references
 
     def reference(self, model: str, quantization: str | None, hub_revision: str | None) -> ModelReference:
         name, _, suffix = model.partition(":")
@@ -50,6 +63,19 @@ class LlamaCpp(Runtime):
 
     def read_log(self, lines: Sequence[str]) -> Facts:
         return log.read(lines)
+
+    def read_pages(self, pages: Mapping[str, str], logged: Facts) -> Facts:
+        properties = pages.get("/props", "").splitlines()
+        build, context = (
+            last(r'"build_info": ?"(b\d{3,6})\b', properties),
+            last(r'"n_ctx": ?([1-9]\d{0,8})', properties),
+        )
+        return replace(
+            logged, version=build or logged.version, kv_tokens=int(context) if context else logged.kv_tokens
+        )
+
+    def asked_task(self, args: Sequence[str], env: Mapping[str, str]) -> str | None:
+        return arguments.asked_task(args, env)
 
     def release_of_tag(self, tag: str) -> Release:
         return releases.of_tag(tag)
@@ -80,6 +106,8 @@ class LlamaCpp(Runtime):
         if profile.quantization and ":" in (profile.model or ""):
             message = "The quantisation is also given after the model's name."
             yield Mistake(("quantization",), "set-twice", message, "Keep one of them.")
+        if profile.draft:
+            yield from drafts.review(profile.draft, Flags(profile.args))
         choices = {
             "kv_cache_dtype": (profile.kv_cache_dtype, ["auto", *arguments.CACHE_TYPE_BYTES]),
             "attention_backend": (profile.attention_backend, list(arguments.FLASH_ATTENTION)),

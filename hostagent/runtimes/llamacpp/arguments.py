@@ -1,8 +1,11 @@
 """A profile as `llama-server` arguments."""
 
+from collections.abc import Mapping, Sequence
+
 from hostagent.config.profile import Profile
 from hostagent.runtimes.base import CACHE_FOLDER, Launch, Surroundings, listen_on, served_name
 from hostagent.runtimes.flags import Flags, option
+from hostagent.runtimes.llamacpp import drafts
 
 KEY_FLAGS = {
     "served_name": ("--alias", "-a", "LLAMA_ARG_ALIAS"),
@@ -12,7 +15,22 @@ KEY_FLAGS = {
     "kv_cache_dtype": ("--cache-type-k", "-ctk", "--cache-type-v", "-ctv"),
     "attention_backend": ("--flash-attn", "-fa", "LLAMA_ARG_FLASH_ATTN"),
     "draft": ("--model-draft", "-md", "--spec-draft-model", "--spec-draft-n-max", "--draft-max"),
+    "mmproj": (
+        "--mmproj",
+        "-mm",
+        "--mmproj-url",
+        "-mmu",
+        "--no-mmproj",
+        "--no-mmproj-auto",
+        "LLAMA_ARG_MMPROJ",
+    ),
 }
+# A reranker has embeddings too, so it comes first.
+TASK_FLAGS = {
+    "rerank": ("--reranking", "--rerank", "LLAMA_ARG_RERANKING"),
+    "embedding": ("--embeddings", "--embedding", "LLAMA_ARG_EMBEDDINGS"),
+}
+MAX_BATCH_TOKENS = 8192
 RESERVED_FLAGS = {
     **dict.fromkeys(("--model", "-m", "--hf-repo", "-hf", "-hfr", "--hf-file", "-hff"), "Use the key model."),
     "--host": "Set listen in host.yaml.",
@@ -25,6 +43,15 @@ CACHE_TYPE_BYTES = {
     "q4_0": 18 / 32, "iq4_nl": 18 / 32,
 }  # fmt: skip
 ALL_LAYERS = 999
+
+
+def asked_task(args: Sequence[str], env: Mapping[str, str]) -> str | None:
+    flags = Flags(args)
+    if flags.value("--pooling") == "rank" and flags.find(*TASK_FLAGS["embedding"]):
+        return "rerank"
+    return next(
+        (task for task, names in TASK_FLAGS.items() if flags.find(*names) or env.keys() & names), None
+    )
 
 
 def launch(profile: Profile, surroundings: Surroundings) -> Launch:
@@ -71,15 +98,22 @@ def launch(profile: Profile, surroundings: Surroundings) -> Launch:
     elif profile.attention_backend == "flash_attn":
         args.append("--flash-attn")
     if profile.draft:
-        draft = surroundings.models[1]
-        args += ["--model-draft" if draft.startswith("/") else "--hf-repo-draft", draft]
-        args += [
-            "--spec-draft-n-max" if "spec-draft-flags" in features else "--draft-max",
-            str(profile.draft.tokens),
-        ]
-        args += default(DRAFT_LAYER_FLAGS, ALL_LAYERS) if surroundings.gpus else []
-        if "spec-type-draft" in features:
-            args += default(("--spec-type",), "draft-simple")
+        if profile.draft.model:
+            draft = surroundings.models[1]
+            args += ["--model-draft" if draft.startswith("/") else "--hf-repo-draft", draft]
+        args += drafts.lengths(profile.draft, features)
+        args += default(DRAFT_LAYER_FLAGS, ALL_LAYERS) if surroundings.gpus and profile.draft.model else []
+        if "spec-type-draft" in features or profile.draft.method != "model":
+            args += default(("--spec-type",), drafts.spec_type(profile.draft))
+    if surroundings.projector:
+        args += default(KEY_FLAGS["mmproj"], surroundings.projector)
+    task = surroundings.traits.task if profile.probe is None else profile.probe
+    if task in TASK_FLAGS and not asked_task((*profile.entrypoint, *profile.args), profile.env):
+        args.append(TASK_FLAGS[task][0])
+        # These models read a text in one batch, which would otherwise hold 512 tokens.
+        if profile.context and profile.context <= MAX_BATCH_TOKENS:
+            args += default(("--ubatch-size", "-ub", "LLAMA_ARG_UBATCH"), profile.context)
+            args += default(("--batch-size", "-b", "LLAMA_ARG_BATCH"), profile.context)
     if "quiet-log" in features:
         args += default(("--log-verbosity", "--verbosity", "-lv", "--verbose", "-v", "--log-verbose"), 4)
     args += default(("--jinja", "--no-jinja")) + default(("--metrics",))

@@ -13,12 +13,14 @@ class Feature(NamedTuple):
     in_help: str
     seen_in_build: int
     """The oldest build checked that has it. Used only until the image is here."""
+    instead: str | None = None
+    """What builds without it show. With neither in `--help`, a later build has reworded it."""
 
 
 FEATURES = {
-    "flash-attn-value": Feature(r"--flash-attn (\[on|FA)", 6402),
+    "flash-attn-value": Feature(r"--flash-attn (\[on|FA)", 6402, r"--flash-attn +enable"),
     "fit": Feature(r"--fit \[on", 7423),
-    "spec-draft-flags": Feature(r"--spec-draft-n-max N", 9222),
+    "spec-draft-flags": Feature(r"--spec-draft-n-max N", 9222, r"--draft-max\b.{0,40} N\s+number of"),
     "spec-type-draft": Feature(r"draft-simple", 9222),
     # `--help` doesn't show that buffer sizes moved to level 4, which meant debug output, prompts and
     # all, before. This flag came at about the same time.
@@ -39,5 +41,11 @@ def of_help(tag: str, output: str) -> Release:
     if "--ctx-size" not in output:
         return guess
     return Release(
-        guess.version, tuple(name for name, it in FEATURES.items() if re.search(it.in_help, output))
+        guess.version, tuple(name for name, feature in FEATURES.items() if _shows(feature, output))
+    )
+
+
+def _shows(feature: Feature, output: str) -> bool:
+    return bool(
+        re.search(feature.in_help, output) or (feature.instead and not re.search(feature.instead, output))
     )

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from hostagent.config.folder import Mistake
@@ -18,9 +19,9 @@ from hostagent.runtimes.base import (
     Surroundings,
     Workload,
 )
-from hostagent.runtimes.facts import Facts
+from hostagent.runtimes.facts import Facts, last
 from hostagent.runtimes.flags import Arguments, Flags
-from hostagent.runtimes.vllm import adopting, arguments, log, memory, releases
+from hostagent.runtimes.vllm import adopting, arguments, backends, drafts, log, memory, releases
 
 LONG_CONTEXT = 32768
 # Compute capability 12.0, where FlashAttention is the default.
@@ -51,6 +52,10 @@ class Vllm(Runtime):
         "vllm:spec_decode_num_accepted_tokens_total",
     )
 
+    attention_backends = backends.KNOWN
+    fact_pages = ("/version", "/metrics")
+    draft_methods = drafts.METHODS
+
     def launch(self, profile: Profile, surroundings: Surroundings) -> Launch:
         return arguments.launch(profile, surroundings)
 
@@ -65,16 +70,29 @@ class Vllm(Runtime):
     def read_log(self, lines: Sequence[str]) -> Facts:
         return log.read(lines)
 
+    def read_pages(self, pages: Mapping[str, str], logged: Facts) -> Facts:
+        version = last(r'"version": ?"(\d[\w.+-]{0,60})"', pages.get("/version", "").splitlines())
+        tokens = last(r'[{,]kv_cache_size_tokens="([1-9]\d{0,14})"', pages.get("/metrics", "").splitlines())
+        return replace(
+            logged, version=version or logged.version, kv_tokens=int(tokens) if tokens else logged.kv_tokens
+        )
+
+    def spare_files(self, profile: Profile, release: Release, names: Sequence[str]) -> set[str]:
+        return arguments.spare_files(profile, release, names)
+
     def release_of_tag(self, tag: str) -> Release:
         return releases.of_version(tag)
 
     def release_query(self, profile: Profile) -> tuple[Sequence[str], Sequence[str]]:
         # `vllm --version` takes seconds and wants a GPU.
-        return ["python3"], ["-c", "import importlib.metadata as m; print('vllm', m.version('vllm'))"]
+        return ["python3"], ["-c", releases.DESCRIBE]
 
     def read_release(self, tag: str, output: str) -> Release:
-        versions = [line.removeprefix("vllm ") for line in output.splitlines() if line.startswith("vllm ")]
-        return releases.of_version(versions[-1].strip() if versions else tag)
+        version = last(r"^vllm (\S+)", output.splitlines())
+        return releases.of_image(version, self.read_flags(output)) if version else releases.of_version(tag)
+
+    def is_doubtful(self, release: Release) -> bool:
+        return releases.is_misnumbered(release.version or "")
 
     def flags_query(self, entrypoint: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
         return ["python3"], ["-c", releases.LIST_FLAGS]
@@ -90,6 +108,10 @@ class Vllm(Runtime):
         ):
             message = f"vLLM {workload.release.version or 'now'} ignores VLLM_ATTENTION_BACKEND."
             yield Finding("backend-variable-ignored", message, "Use the key attention_backend.", "warning")
+        speculation = Flags(workload.args).value(*drafts.FLAGS) or ""
+        if len(workload.shapes) == 1 and re.search(r'"model": ?"[^/"]+/', speculation):
+            message = "The draft is named in args, so hostagent doesn't fetch it, pin it or plan for it."
+            yield Finding("draft-unmanaged", message, "Use the key draft instead.", "info")
         is_long = (memory.sizing(workload).context or 0) >= LONG_CONTEXT
         if (
             is_long

@@ -1,12 +1,12 @@
 """Someone's `vllm serve` arguments as profile keys. Only what renders back the same becomes one."""
 
-import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from hostagent.runtimes.base import Adopted
 from hostagent.runtimes.flags import Arguments
+from hostagent.runtimes.vllm import drafts
 from hostagent.runtimes.vllm.arguments import KEY_FLAGS
 
 _COUNT, _WORD = r"[1-9]\d{0,7}", r"[a-z0-9][a-z0-9_.-]*"
@@ -49,21 +49,9 @@ def adopt(program: Sequence[str], arguments: Arguments) -> Adopted:
     ):
         arguments.take_switch("--enable-auto-tool-choice")
         settings["tool_parser"] = parser
-    settings["draft"] = _draft(arguments, int(settings["tensor_parallel"] or 1))
+    if draft := drafts.adopt(arguments.peek(*drafts.FLAGS) or "", int(settings["tensor_parallel"] or 1)):
+        arguments.take(*drafts.FLAGS)
+        settings["draft"] = draft
     if program and program[0].endswith("/vllm"):
         settings["entrypoint"] = list(program)
     return Adopted.of(settings, arguments.take("--host") or "0.0.0.0", arguments.take("--port") or "8000")
-
-
-def _draft(arguments: Arguments, tensor_parallel: int) -> dict[str, str] | None:
-    try:
-        config = dict(json.loads(arguments.peek(*KEY_FLAGS["draft"]) or ""))
-        draft = {"model": str(config.pop("model")), "tokens": str(config.pop("num_speculative_tokens"))}
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return None
-    if config.pop("draft_tensor_parallel_size", tensor_parallel) != tensor_parallel or config != {
-        "method": "draft_model"
-    }:
-        return None
-    arguments.take(*KEY_FLAGS["draft"])
-    return draft

@@ -1,13 +1,15 @@
 """A profile as `vllm serve` arguments."""
 
-import json
 import math
+import re
+from collections.abc import Sequence
 
 from hostagent.config.profile import Profile
 from hostagent.config.values import MAX_GPUS
 from hostagent.findings import Invalid
-from hostagent.runtimes.base import CACHE_FOLDER, Launch, Surroundings, listen_on, served_name
+from hostagent.runtimes.base import CACHE_FOLDER, Launch, Release, Surroundings, listen_on, served_name
 from hostagent.runtimes.flags import Flags, option
+from hostagent.runtimes.vllm import drafts
 from hostagent.sizes import GIB, format_bytes
 
 KEY_FLAGS = {
@@ -21,7 +23,7 @@ KEY_FLAGS = {
     "kv_cache_dtype": ("--kv-cache-dtype",),
     "attention_backend": ("--attention-backend", "VLLM_ATTENTION_BACKEND"),
     "cuda_graphs": ("--enforce-eager", "--no-enforce-eager"),
-    "draft": ("--speculative-config", "-sc"),
+    "draft": drafts.FLAGS,
     "tool_parser": ("--tool-call-parser",),
 }
 RESERVED_FLAGS = {
@@ -74,13 +76,17 @@ def launch(profile: Profile, surroundings: Surroundings) -> Launch:
         env["VLLM_ATTENTION_BACKEND"] = profile.attention_backend.upper()
     if profile.cuda_graphs is False:
         args.append("--enforce-eager")
-    args += option("--speculative-config", _speculation(profile, surroundings))
+    if profile.draft:
+        args += [drafts.FLAGS[0], drafts.speculation(profile.draft, surroundings, tensor_parallel(profile))]
     if profile.tool_parser and not given.find("--enable-auto-tool-choice"):
         args.append("--enable-auto-tool-choice")
     args += option("--tool-call-parser", profile.tool_parser)
     if "shutdown-timeout" in features and not given.find("--shutdown-timeout"):
         args += ["--shutdown-timeout", str(SHUTDOWN_TIMEOUT_S)]
-    if all(model.startswith("/") for model in surroundings.models) and not given.find(*HUB_FLAGS):
+    if _fetches_code(profile, surroundings):
+        # On the cache's volume, so that a later start finds the code with no network.
+        env["HF_HOME"] = f"{CACHE_FOLDER}/huggingface"
+    elif all(model.startswith("/") for model in surroundings.models) and not given.find(*HUB_FLAGS):
         env["HF_HUB_OFFLINE"] = "1"
 
     return Launch(
@@ -96,6 +102,28 @@ def launch(profile: Profile, surroundings: Surroundings) -> Launch:
     )
 
 
+def _fetches_code(profile: Profile, surroundings: Surroundings) -> bool:
+    """A profile that already lets the server reach the hub is left as it is."""
+    given = Flags(profile.args)
+    is_arranged = given.find(*HUB_FLAGS) or "HF_HUB_OFFLINE" in profile.env
+    has_own_cache = any("huggingface" in volume.target for volume in profile.volumes)
+    is_trusted = given.find("--trust-remote-code")
+    return bool(surroundings.traits.has_foreign_code and is_trusted and not is_arranged and not has_own_cache)
+
+
+def spare_files(profile: Profile, release: Release, names: Sequence[str]) -> set[str]:
+    """Mistral's repositories hold the weights twice. Current releases load the consolidated copy."""
+    given = Flags(profile.args)
+    formats = {given.value(flag) or "auto" for flag in ("--load-format", "--config-format")}
+    is_current = "draft-model" in release.features
+    has_both = "params.json" in names and any(
+        re.fullmatch(r"consolidated.*\.safetensors", name) for name in names
+    )
+    if not (has_both and is_current and formats <= {"auto", "mistral"}):
+        return set()
+    return {name for name in names if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", name)}
+
+
 def _fraction(profile: Profile, surroundings: Surroundings) -> float | None:
     if profile.gpu_memory is None or profile.gpu_memory.size_bytes is None:
         return profile.gpu_memory.fraction if profile.gpu_memory else None
@@ -107,20 +135,3 @@ def _fraction(profile: Profile, surroundings: Surroundings) -> float | None:
         message = f"gpu_memory is {format_bytes(size)}, but the GPU has {format_bytes(total)}."
         raise Invalid.of("bad-value", message, "Lower it; it counts per GPU.")
     return max(math.floor(size / total * 10_000), 1) / 10_000
-
-
-def _speculation(profile: Profile, surroundings: Surroundings) -> str | None:
-    if profile.draft is None:
-        return None
-    if "draft-model" not in surroundings.release.features:
-        message = f"vLLM {surroundings.release.version} can't speculate with a draft model."
-        raise Invalid.of("release-too-old", message, "Use an image of 0.15 or later, or remove draft.")
-    settings = {
-        "method": "draft_model",
-        "model": surroundings.models[1],
-        "num_speculative_tokens": profile.draft.tokens,
-        "draft_tensor_parallel_size": tensor_parallel(profile),
-    }
-    if profile.draft.quantization:
-        settings["quantization"] = profile.draft.quantization
-    return json.dumps(settings, separators=(",", ":"))

@@ -53,13 +53,19 @@ class VllmSizing(Sizing):
     shrinks_context: bool = False
     may_exceed_trained: bool = False
     has_other_speculation: bool = False
+    has_draft_head: bool = False
+    """Unlike a draft model, a head may have a vocabulary of its own."""
 
     def allowance(self, total_bytes: int) -> Allowance:
         claim, context = round(total_bytes * self.fraction), cuda_context_bytes(total_bytes)
         if self.is_extensible:
             usable = min(claim, total_bytes - context - EXTENSIBLE_MARGIN_BYTES)
             return Allowance(
-                claim, usable, beyond_bytes=max(context - (claim - usable), 0), yielding_bytes=claim - usable
+                claim,
+                usable,
+                beyond_bytes=max(context - (claim - usable), 0),
+                yielding_bytes=claim - usable,
+                margin_bytes=context + EXTENSIBLE_MARGIN_BYTES,
             )
         late_graphs = 0 if "graphs-inside-budget" in self.features else self._graphs().bytes
         # A cache of a fixed size ignores the fraction.
@@ -108,7 +114,7 @@ class VllmSizing(Sizing):
             if shape.heads % self.tensor_parallel:
                 message = f"{shape.heads} attention heads can't be split over {self.tensor_parallel} GPUs."
                 yield Finding("tensor-parallel-uneven", message, "Use a tensor_parallel that divides them.")
-        if len({shape.vocabulary for shape in self.shapes}) > 1:
+        if len({shape.vocabulary for shape in self.shapes}) > 1 and not self.has_draft_head:
             message = (
                 f"The draft has {self.shapes[1].vocabulary:,} tokens, "
                 f"and the model {self.shapes[0].vocabulary:,}."
@@ -243,6 +249,7 @@ def sizing(workload: Workload) -> VllmSizing:
     length = flags.value("--max-model-len")
     value_bytes = 4 if flags.value("--dtype") in ("float32", "float") else 2
     kv_type = (flags.value("--kv-cache-dtype") or "auto").lower()
+    method = _draft_method(flags)
     return VllmSizing(
         context=_count(length) or trained_context,
         trained_context=trained_context,
@@ -266,17 +273,18 @@ def sizing(workload: Workload) -> VllmSizing:
         shrinks_context=length in ("-1", "auto"),
         may_exceed_trained=bool(flags.find("--hf-overrides", "--rope-scaling"))
         or "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in workload.env,
-        has_other_speculation=len(shapes) < 2 and _has_draft_weights(flags),
+        has_other_speculation=len(shapes) < 2 and not (method or "ngram").startswith(("ngram", "suffix")),
+        has_draft_head=method not in (None, "draft_model"),
     )
 
 
-def _has_draft_weights(flags: Flags) -> bool:
+def _draft_method(flags: Flags) -> str | None:
     if (flag := flags.find("--speculative-config", "-sc")) is None:
-        return False
+        return None
     try:
-        return "ngram" not in str(json.loads(flag.value or "")["method"])
+        return str(json.loads(flag.value or "")["method"])
     except (ValueError, LookupError, TypeError):
-        return True
+        return "auto"
 
 
 def _count(text: str | None) -> int | None:

@@ -1,0 +1,15 @@
+"""What the running server says about its start, in its log and when asked."""
+
+from hostagent.agent.parts import Parts
+from hostagent.revision import Revision
+from hostagent.runtimes import RUNTIMES
+from hostagent.runtimes.diagnosis import diagnose
+from hostagent.runtimes.facts import Facts
+
+
+def read(parts: Parts, revision: Revision, invocation: str | None) -> Facts:
+    runtime = RUNTIMES[revision.runtime]
+    logged = diagnose(parts.journal.start_log(invocation) if invocation else [], runtime).facts
+    return runtime.read_pages(
+        parts.servers.pages(revision, runtime.fact_pages, parts.api_key(revision)), logged
+    )
