@@ -60,11 +60,11 @@ class Machine(Reachable):
     # Debian's packages aren't in rpm's database.
     package_installer = "rpm --upgrade --nodeps"
 
-    def __init__(self, disk_folder, keep_changes=False):
+    def __init__(self, disk_folder, keep_changes=False, memory="4G"):
         # Emulating two CPUs, QEMU 7.2 now and then trips the kernel as it patches its own code. So only the
         # disk's short build has two, and tests use the cores by running two machines.
         self.cpus = 2 if keep_changes else 1
-        self.disk_folder = disk_folder
+        self.disk_folder, self.memory = disk_folder, memory
         self.scratch = Path(tempfile.mkdtemp(prefix="hostagent-vm-"))
         self.ssh_port = free_port()
         self.qemu = None
@@ -112,7 +112,8 @@ class Machine(Reachable):
         self.qemu = subprocess.Popen(
             [
                 "qemu-system-x86_64", "-nodefaults", "-display", "none", "-no-reboot",
-                "-machine", "q35", "-accel", accelerator, "-cpu", "max", "-smp", str(self.cpus), "-m", "4G",
+                "-machine", "q35", "-accel", accelerator, "-cpu", "max", "-smp", str(self.cpus),
+                "-m", self.memory,
                 "-kernel", self.disk_folder / "vmlinuz", "-append", f"{KERNEL_OPTIONS} {FOR_SPEED}",
                 # This kernel has NVMe built in, so it needs no initrd.
                 "-drive", f"{self.drive},if=none,id=disk", "-device", "nvme,drive=disk,serial=root",

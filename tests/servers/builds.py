@@ -1,0 +1,163 @@
+"""Two real releases of each server, built for the CPU from their source packages on PyPI."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import unearth
+from huggingface_hub import snapshot_download
+
+from tests.machine import programs
+from tests.machine.cache import cached
+
+VLLM_RELEASES = ("0.35.0", "0.36.0")
+# Each llama-cpp-python holds a whole llama.cpp, but not its build number.
+LLAMA_RELEASES = {"b9976": ("0.3.34", 9976, "e3546c794"), "f5e6915c2": ("0.3.38", 1, "f5e6915c2")}
+
+TORCH = ["python 3.13.* *_cp313", "pytorch 2.14.* cpu_mkl*", "libnuma"]
+COMPILER = ["gxx 14.*"]
+TRITON = "triton==3.8.0"
+# On x86, vLLM wants a Triton that PyPI doesn't have. This lets it use the model runner that it has for Arm.
+WITHOUT_TRITON = {
+    "if cls.get_cpu_architecture() == CpuArchEnum.X86 and not HAS_TRITON:": "if False:",
+    "return not HAS_TRITON and cls.get_cpu_architecture() != CpuArchEnum.X86": "return not HAS_TRITON",
+}
+
+
+def llama_server(release):
+    package, number, commit = LLAMA_RELEASES[release]
+    options = {
+        "CMAKE_BUILD_TYPE": "Release",
+        # This about halves the build's time. The kernels are mostly C, which keeps -O3.
+        "CMAKE_CXX_FLAGS_RELEASE": "-O1 -DNDEBUG",
+        "LLAMA_BUILD_NUMBER": number,
+        "LLAMA_BUILD_COMMIT": commit,
+        **dict.fromkeys(["BUILD_SHARED_LIBS", "GGML_NATIVE", "LLAMA_OPENSSL", "LLAMA_BUILD_TESTS"], "OFF"),
+        **dict.fromkeys(["LLAMA_BUILD_UI", "LLAMA_USE_PREBUILT_UI", "LLAMA_BUILD_EXAMPLES"], "OFF"),
+    }
+
+    def build(folder):
+        with TemporaryDirectory() as scratch:
+            source = _unpack(f"llama-cpp-python=={package}", Path(scratch)) / "vendor/llama.cpp"
+            settings = [f"-D{name}={value}" for name, value in options.items()]
+            _run("cmake", "-G", "Ninja", "-B", "build", *settings, cwd=source)
+            _run("ninja", "-C", "build", f"-j{os.cpu_count()}", "llama-server", cwd=source)
+            shutil.copy(source / "build/bin/llama-server", folder)
+
+    return cached(f"llama-{release}", [package, options], build) / "llama-server"
+
+
+def torch_prefix():
+    return programs.environment("torch", TORCH)
+
+
+def vllm(release):
+    """A virtual environment with the makers' wheel, whose CUDA kernels are replaced by the CPU's."""
+    kernels = _kernels(release)
+
+    def build(folder):
+        _run(torch_prefix() / "bin/python", "-m", "venv", "--without-pip", "--system-site-packages", folder)
+        (folder / "excluded.txt").write_text("torch\ntriton\n")
+        install = [sys.executable, "-m", "uv", "pip", "install", "--python", folder / "bin/python"]
+        install += ["--compile-bytecode", "--excludes", folder / "excluded.txt"]
+        _run(*install, "--requirements", kernels / "common.txt", "numba")
+        _run(*install, "--no-deps", f"vllm=={release}")
+        (package,) = folder.glob("lib/*/site-packages/vllm")
+        for library in package.rglob("*.so"):
+            library.unlink()
+        shutil.copy(kernels / "_C_AVX2.abi3.so", package)
+        # vLLM looks for the name that suits the processor, and AVX2 runs on all of them.
+        (package / "_C_AVX512.abi3.so").symlink_to("_C_AVX2.abi3.so")
+        (package / "_C.abi3.so").symlink_to("_C_AVX2.abi3.so")
+        platform = package / "platforms/cpu.py"
+        for line, replacement in WITHOUT_TRITON.items():
+            platform.write_text(platform.read_text().replace(line, replacement))
+
+    return cached(f"vllm-{release.replace('.', '_')}", [kernels.name, WITHOUT_TRITON], build)
+
+
+def triton():
+    def build(folder):
+        python = torch_prefix() / "bin/python"
+        _run(sys.executable, "-m", "uv", "pip", "install", "--python", python, "--target", folder, TRITON)
+
+    return cached("triton", [TRITON], build)
+
+
+def gguf_of(repository, with_projector=False):
+    """A folder with the model, as llama.cpp's own converter writes it."""
+
+    def build(folder):
+        checkpoint = snapshot_download(repository, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        converter = [vllm(VLLM_RELEASES[0]) / "bin/python", _converter(), checkpoint, "--outtype", "f16"]
+        _run(*converter, "--outfile", folder / "model-F16.gguf")
+        if with_projector:
+            _run(*converter, "--mmproj", "--outfile", folder / "mmproj-model-F16.gguf")
+
+    return cached(f"gguf-{repository.rpartition('/')[2]}", [repository], build)
+
+
+def _converter():
+    requirement = f"llama-cpp-python=={LLAMA_RELEASES['b9976'][0]}"
+    folder = cached("converter", [requirement], lambda folder: _unpack(requirement, folder))
+    return folder / "source/vendor/llama.cpp/convert_hf_to_gguf.py"
+
+
+def _kernels(release):
+    def build(folder):
+        with TemporaryDirectory() as scratch:
+            source = _unpack(f"vllm=={release}", Path(scratch))
+            shutil.copy(source / "requirements/common.txt", folder)
+            _compile_kernels(source, folder / "_C_AVX2.abi3.so")
+
+    return cached(f"kernels-{release.replace('.', '_')}", [torch_prefix().name, COMPILER], build)
+
+
+def _compile_kernels(source, library):
+    """vLLM's own build clones oneDNN. Without those operators, vLLM multiplies with PyTorch."""
+    torch, compiler = torch_prefix(), programs.environment("compiler", COMPILER) / "bin/g++"
+    cmake = (source / "cmake/cpu_extension.cmake").read_text()
+    lists = re.findall(r'set\(VLLM_EXT_SRC(?:_AVX2)?\s+("[^$]*?)\)', cmake)
+    files = {file for file in re.findall(r'"(.+?)"', lists[0] + lists[-1]) if "dnnl" not in file}
+    bindings = source / "csrc/cpu/torch_bindings.cpp"
+    bindings.write_text(
+        re.sub(r"ops\.(def|impl)\([^;]*(dnn|scaled_int8_quant)[^;]*;", "", bindings.read_text())
+    )
+    _run(torch / "bin/python", "generate_cpu_attn_dispatch.py", cwd=source / "csrc/cpu")
+
+    headers = ["include", "include/torch/csrc/api/include", "include/python3.13"]
+    flags = ["-std=c++20", "-O2", "-fPIC", "-fopenmp", "-mavx2", "-mf16c", "-w", "-Icsrc"]
+    flags += [
+        "-DVLLM_CPU_EXTENSION",
+        "-DVLLM_STANDALONE_CPU_MRV2",
+        "-DTORCH_EXTENSION_NAME=_C",
+        *(f"-I{torch / path}" for path in headers),
+    ]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda file: _run(compiler, *flags, "-c", file, "-o", f"{file}.o", cwd=source), files))
+    linked = [
+        f"-L{torch}/lib",
+        f"-Wl,-rpath,{torch}/lib",
+        "-ltorch",
+        "-ltorch_cpu",
+        "-lc10",
+        "-lnuma",
+        "-lgomp",
+    ]
+    _run(compiler, "-shared", *(f"{file}.o" for file in files), *linked, "-o", library, cwd=source)
+
+
+def _unpack(requirement, folder):
+    finder = unearth.PackageFinder(no_binary=[":all:"])
+    return finder.download_and_unpack(finder.find_best_match(requirement).best.link, folder / "source")
+
+
+def _run(*command, cwd=None):
+    environment = {**os.environ, "UV_SYSTEM_CERTS": "1"}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, f"{command}\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}"

@@ -1,0 +1,94 @@
+"""Two current builds of llama-server."""
+
+from dataclasses import replace
+
+import pytest
+
+from hostagent.agent.progress import Progress
+from hostagent.agent.upgrade.measuring import Measurer
+from hostagent.runtimes import RUNTIMES
+from tests.machine.smollm import smollm
+from tests.samples import codes
+from tests.servers import builds, images
+from tests.servers.host import EMBEDDER, RERANKER, VISION, llama
+from tests.servers.recording import record
+
+pytestmark = pytest.mark.servers
+each_release = pytest.mark.parametrize("release", builds.LLAMA_RELEASES)
+
+
+def serve(host, release, name, settings):
+    host.use(images.LLAMA_TAG, images.llama(release))
+    return Measurer(host.parts, host.serve(name, settings), Progress())
+
+
+def upgrade(cli, host, exit_code=0):
+    host.podman.registry[images.LLAMA_TAG] = images.llama(images.LLAMA_NEW).id
+    return cli("upgrade", "--json", exit_code=exit_code)
+
+
+@each_release
+def test_its_log_and_its_pages_are_understood(host, release):
+    facts = serve(host, release, "smol", llama(smollm())).facts
+    record(f"llama-{release}.log", host.log("smol"))
+    assert (facts.attention_backend, facts.kv_tokens, facts.kv_bytes) == (
+        "flash_attn",
+        512,
+        512 * 30 * 192 * 4,
+    )
+    assert facts.version == ("b9976" if release == "b9976" else None)
+    features = host.parts.store.committed()["main"].image.release.features
+    assert features == RUNTIMES["llamacpp"].release_of_tag("server").features
+    assert "Paris" in host.say().choices[0].message.content
+
+
+def test_an_upgrade_checks_everything_and_is_kept(cli, host):
+    serve(host, images.LLAMA_OLD, "smol", llama(smollm()))
+    result = upgrade(cli, host)
+    print(result["findings"], result["comparison"])
+    assert result["outcome"] == "done" and set(codes(result)) <= {"could-not-tell"}
+
+
+@each_release
+@pytest.mark.parametrize("method", ["model", "ngram"])
+def test_a_draft_s_tokens_are_accepted(host, release, method):
+    draft = (
+        {"model": str(smollm())} if method == "model" else {"method": "ngram", "lookup_max": 2, "tokens": 4}
+    )
+    serve(host, release, "draft", llama(smollm(), draft=draft))
+    prompt = "one two three " * 10
+    answer = host.client.completions.create(
+        model="model", prompt=prompt.strip(), max_tokens=24, temperature=0
+    )
+    assert answer.timings["draft_n_accepted"] > 0
+
+
+@pytest.mark.parametrize(("repository", "task"), [(EMBEDDER, "embedding"), (RERANKER, "rerank")])
+def test_a_model_that_does_not_generate_is_served_and_upgraded_without_being_told(
+    cli, host, repository, task
+):
+    assert serve(host, images.LLAMA_OLD, task, llama(builds.gguf_of(repository))).task() == task
+    result = upgrade(cli, host)
+    assert (result["outcome"], codes(result)) == ("done", [])
+
+
+def test_another_pooling_is_caught_by_its_embeddings(cli, host):
+    serve(host, images.LLAMA_OLD, "embedding", llama(builds.gguf_of(EMBEDDER)))
+    image = images.llama(images.LLAMA_NEW)
+    host.podman.registry[images.LLAMA_TAG] = replace(image, env={"LLAMA_ARG_POOLING": "cls"}).id
+    assert codes(cli("upgrade", "--json", exit_code=4)) == ["answers-changed"]
+
+
+@each_release
+def test_a_vision_model_sees_with_the_projector_beside_it(host, release):
+    profile = llama(builds.gguf_of(VISION, with_projector=True), context=2048)
+    assert serve(host, release, "vision", profile).sees_images()
+    assert not serve(host, release, "blind", {**profile, "mmproj": False}).sees_images()
+
+
+@each_release
+def test_another_model_s_projector_is_rolled_back_with_that_cause(host, release):
+    serve(host, release, "smol", llama(smollm()))
+    projector = builds.gguf_of(VISION, with_projector=True) / "mmproj-model-F16.gguf"
+    result = host.switch("mixed", llama(host.model, mmproj=str(projector)))
+    assert (result["outcome"], codes(result)) == ("rolled-back", ["start-failed", "projector-mismatch"])

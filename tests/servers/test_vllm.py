@@ -1,0 +1,134 @@
+"""SmolLM2 on real vLLM, behind the real gateway."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from hostagent.bench.endpoint import Endpoint, metric
+from hostagent.runtimes.diagnosis import diagnose
+from tests.samples import codes
+from tests.servers import contract, images
+from tests.servers.host import UPGRADE, vllm
+from tests.servers.recording import record
+
+pytestmark = pytest.mark.servers
+PROFILE = vllm(tool_parser="hermes")
+
+
+@pytest.fixture(scope="module")
+def host(host):
+    host.use(images.VLLM_TAG, images.vllm(images.VLLM_OLD))
+    host.open_gateway()
+    host.server = Endpoint(host.serve("smol", PROFILE).server_url)
+    return host
+
+
+def until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def keep_the_contract(host, release):
+    for case in contract.CASES:
+        getattr(contract.Contract(host.server.url, host.log("smol")), case)()
+    log = host.log("smol")
+    record(
+        f"vllm-{release}.log",
+        log[: next(at for at, line in enumerate(log) if "startup complete" in line) + 1],
+    )
+    record(
+        f"vllm-{release}.metrics",
+        [line for line in host.server.page("/metrics").splitlines() if line.startswith("vllm:")],
+    )
+
+
+def test_it_keeps_the_contract_that_its_stand_in_does(host):
+    keep_the_contract(host, images.VLLM_OLD)
+
+
+def test_the_gateway_passes_a_stream_and_a_tool_call(host):
+    pieces = [chunk.choices[0].delta.content or "" for chunk in host.say(stream=True)]
+    assert len(pieces) > 3 and "Paris" in "".join(pieces)
+
+    city = {
+        "type": "object",
+        "properties": {"city": {"enum": ["Oslo"]}},
+        "required": ["city"],
+        "additionalProperties": False,
+    }
+    tool = {"type": "function", "function": {"name": "get_weather", "parameters": city}}
+    # SmolLM2 wouldn't choose to call it.
+    choice = {"type": "function", "function": {"name": "get_weather"}}
+    (call,) = (
+        host.say("Weather in Oslo?", tools=[tool], tool_choice=choice, max_tokens=64)
+        .choices[0]
+        .message.tool_calls
+    )
+    assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Oslo"})
+
+
+def test_a_client_that_hangs_up_at_the_gateway_ends_the_server_s_work(host):
+    def count(name):
+        return metric(host.server.page("/metrics"), f"vllm:{name}")
+
+    before = count("generation_tokens_total")
+    with host.say(stream=True, max_tokens=450, extra_body={"ignore_eos": True}) as stream:
+        next(stream), next(stream)
+        until(lambda: count("num_requests_running") == 1)
+    until(lambda: count("num_requests_running") == 0)
+    assert count("generation_tokens_total") - before < 200
+
+
+def test_bench_run_measures_it_and_sees_no_other_traffic(cli, host):
+    result = cli("bench", "run", "--contexts", "256,512", "--repeats", 2, "--output-tokens", 16, "--json")
+    assert (result["version"], result["attention_backend"], result["other_traffic"]) == (
+        images.VLLM_OLD,
+        "cpu_attn",
+        False,
+    )
+    for point in result["points"]:
+        assert len(point["decode_tps"]) == 2 and not point["errors"]
+        assert all(0.8 < (tokens + 16) / point["context"] <= 1 for tokens in point["prompt_tokens"])
+
+
+def test_quality_grades_every_task(cli, host):
+    result = cli("quality", "--skip", "code", "--json", exit_code=1)
+    outcomes = {task["name"]: task["outcome"] for task in result["tasks"]}
+    print(result["tasks"])
+    assert len(outcomes) == 6 and "error" not in outcomes.values() and result["score"] is not None
+
+
+def test_an_upgrade_to_the_next_release_checks_everything_and_is_kept(cli, host):
+    host.podman.registry[images.VLLM_TAG] = images.vllm(images.VLLM_NEW).id
+    result = cli("upgrade", "--json")
+    print(result["findings"], result["comparison"])
+    assert (result["outcome"], result["candidate"]["version"]) == ("done", images.VLLM_NEW)
+    assert set(codes(result)) <= {"could-not-tell"} and len(result["comparison"]["points"]) == len(
+        UPGRADE["contexts"]
+    )
+    assert "Paris" in host.say().choices[0].message.content
+    keep_the_contract(host, images.VLLM_NEW)
+
+
+def test_an_engine_that_is_killed_under_its_api_server_is_noticed_and_explained(host):
+    sandbox = host.systemd.processes["model@smol.service"]
+    (engine, *_) = subprocess.check_output(["pgrep", "-g", str(sandbox.pid), "-f", "EngineCore"]).split()
+    assert b"EngineCore" in Path(f"/proc/{int(engine)}/cmdline").read_bytes()
+    os.kill(int(engine), signal.SIGKILL)
+    until(lambda: not host.parts.servers.is_healthy(host.parts.store.committed()["main"]))
+    # It ends by itself, which is what has systemd start it again.
+    until(lambda: sandbox.poll() is not None)
+    print("exit status", sandbox.returncode)
+    log = host.log("smol")
+    record(
+        "vllm-engine-killed.log",
+        [*log[:12], *(line for line in log if "startup complete" in line), *log[-60:]],
+    )
+    assert codes(diagnose(log).findings) == ["engine-died"]
