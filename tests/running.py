@@ -46,15 +46,16 @@ def vllm_standin(port=0, traits=dict):
 
 @contextlib.contextmanager
 def listening(command, health_url, **options):
-    """A program, once it answers."""
+    """A program, once it answers. Its `log` gives what it has written."""
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(command, stdout=log, stderr=log, process_group=0, **options) as process,
     ):
+        process.log = lambda: os.pread(log.fileno(), 99_999, 0).decode(errors="replace")
         try:
             deadline = time.monotonic() + 180
             while not _answers(health_url):
-                assert process.poll() is None and time.monotonic() < deadline, os.pread(log.fileno(), 9999, 0)
+                assert process.poll() is None and time.monotonic() < deadline, process.log()
                 time.sleep(0.1)
             yield process
         finally:

@@ -73,6 +73,12 @@ class Endpoint:
                 raise self._failed("it lists no model")
             return models
 
+    def context_of(self, model: str) -> int | None:
+        """None where the server doesn't say."""
+        listed = next((entry for entry in self.models() if entry["id"] == model), {})
+        context = listed.get("max_model_len") or (listed.get("meta") or {}).get("n_ctx")
+        return context if isinstance(context, int) else None
+
     def fetch(self, path: str, body: Json | None = None, timeout_s: float | None = None) -> bytes:
         with self._response(path, body, timeout_s) as response:
             return response.read(MAX_ANSWER_BYTES)

@@ -98,19 +98,10 @@ class Sweep:
         )
 
     def _contexts(self, longest: int | None) -> Sequence[int]:
-        models = self._endpoint.models()
-        self._model = self._model or models[0]["id"]
+        self._model = self._model or self._endpoint.models()[0]["id"]
         if self._settings.contexts:
             return sorted(set(self._settings.contexts))
-        listed = next(
-            (
-                it.get("max_model_len") or (it.get("meta") or {}).get("n_ctx")
-                for it in models
-                if it["id"] == self._model
-            ),
-            None,
-        )
-        if not isinstance(longest := longest or listed, int):
+        if not (longest := longest or self._endpoint.context_of(self._model)):
             raise Invalid.of(
                 "context-unknown", "The server doesn't say how long its context is.", "Give --contexts."
             )

@@ -42,7 +42,7 @@ def test_a_reasoning_model_gets_room_to_think_and_is_never_said_to_have_answered
     server.traits = lambda: {"THINKS": 3000}
     assert quality()["score"] == 1
     server.traits = lambda: {"THINKS": 10**6}
-    assert quality(exit_code=1)["tasks"][0]["reason"] == "it was still thinking after 8192 tokens"
+    assert quality(exit_code=1)["tasks"][0]["reason"] == "it was still thinking after 3072 tokens"
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,9 @@ def test_an_outage_of_the_judges_the_server_or_the_sandbox_gives_its_cause_and_n
     with vllm_standin() as judge:
         write(
             folder,
-            host={"quality": {"judges": [{"url": judge.url, "model": "j", "key_variable": "JUDGE_KEY"}]}},
+            host={
+                "quality": {"judges": [{"url": judge.url, "model": judge.name, "key_variable": "JUDGE_KEY"}]}
+            },
         )
         judge.answers = {"Rate": "Score: 8"}
         assert quality()["tasks"][-1]["score"] == 0.8

@@ -48,7 +48,7 @@ def test_no_two_prompts_share_a_beginning_and_tokens_are_the_server_s_count(benc
     result = bench(server.url, "--concurrency", 3, "--repeats", 2)
     assert [it["context"] for it in result["points"]] == [1024, 4096]
     assert len({prompt[:8] for prompt in server.prompts}) == len(server.prompts) == 3 + 2 * 2 * 3
-    request = {"model": "m", "messages": [{"role": "user", "content": "x"}], "max_tokens": 10}
+    request = {"messages": [{"role": "user", "content": "x"}], "max_tokens": 10}
     assert Endpoint(server.url).time_chat(request).output_tokens == 10
 
 

@@ -27,7 +27,7 @@ class Contract:
 
     def a_healthy_server_gives_an_empty_page_and_lists_its_context(self):
         assert self.endpoint.fetch("/health") == b""
-        assert self.endpoint.models()[0]["max_model_len"] >= 512
+        assert self.endpoint.context_of(self.model) >= 512
         assert self.refusal("/props") == 404
 
     def a_log_and_the_server_s_pages_agree(self):

@@ -1,5 +1,7 @@
 #!/usr/bin/python3
-"""Stands in for `vllm serve`. Its log lines follow vLLM 0.28's source.
+"""Stands in for `vllm serve`. `tests/servers/contract.py` holds it to the real server.
+
+What only a GPU makes vLLM log follows the source of 0.28.
 
 Variables that begin with STANDIN_ give it its traits:
   GPU_MIB      the card's size; it holds its share through its process name, which NVML's stand-in reads
@@ -23,6 +25,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+VERSION, CONTEXT = "0.28.0", 4096
 CODE = "import itertools\ndef runs(text):\n    return [(c, len(list(g))) for c, g in itertools.groupby(text)]"
 ANSWERS = {
     "Mira": '```json\n{"city": "Lisbon", "name": "Mira", "age": 34}\n```',
@@ -40,11 +43,21 @@ ROUTES = {
 
 
 class Server(ThreadingHTTPServer):
-    def __init__(self, address, name, traits, token_s=0.05):
+    def __init__(self, address, name, traits, token_s=0.05, kv_tokens=100_000):
         super().__init__(address, Handler)
-        self.name, self.traits, self.token_s = name, traits, token_s
-        self.answers, self.prompts, self.generated = dict(ANSWERS), [], 0
+        self.name, self.traits, self.token_s, self.kv_tokens = name, traits, token_s, kv_tokens
+        self.answers, self.prompts = dict(ANSWERS), []
+        self.prompted = self.generated = self.running = 0
         self.refusal = lambda request: None
+
+    def metrics(self):
+        figures = {
+            "num_requests_running": self.running,
+            "prompt_tokens_total": self.prompted,
+            "generation_tokens_total": self.generated,
+        }
+        lines = [f'vllm:{name}{{engine="0"}} {figure}.0' for name, figure in figures.items()]
+        return "\n".join([*lines, f'vllm:cache_config_info{{kv_cache_size_tokens="{self.kv_tokens}"}} 1.0\n'])
 
     def handle_error(self, request, address):
         """A client may hang up."""
@@ -52,37 +65,46 @@ class Server(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        if self.path == "/metrics":
-            return self.send(f'vllm:generation_tokens_total{{engine="0"}} {self.server.generated}.0\n')
-        name = self.server.name
-        return self.send(
-            {"model": name, "data": [{"id": name, "max_model_len": 4096}], "usage": {"completion_tokens": 1}}
-        )
+        pages = {
+            "/health": "",
+            "/version": {"version": VERSION},
+            "/metrics": self.server.metrics(),
+            "/v1/models": {"data": [{"id": self.server.name, "max_model_len": CONTEXT}]},
+        }
+        return self.send(pages[self.path]) if self.path in pages else self.send({"detail": "Not Found"}, 404)
 
     def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        request, name = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server.name
         if status := self.server.refusal(request):
             return self.send({"error": "refused"}, status)
         if self.path not in ROUTES[self.server.traits().get("TASK", "completion")]:
             return self.send({"detail": "Not Found"}, 404)
+        if request.get("model", name) != name:
+            return self.send({"error": {"message": "The model does not exist."}}, 404)
         if "input" in request or "documents" in request:
             return self.pool(request)
         if "messages" not in request:
-            return self.do_GET()
+            return self.send({"model": name, "usage": {"completion_tokens": 1}})
         if isinstance(prompt := request["messages"][0]["content"], list):
             return self.look(prompt)
+        prompt_tokens = len(prompt.split()) * 5 // 4 + 20
+        if prompt_tokens + request.get("max_tokens", 0) > CONTEXT:
+            return self.send({"error": {"message": f"The maximum context length is {CONTEXT}."}}, 400)
         self.server.prompts.append(prompt)
         if request.get("stream"):
-            return self.stream(len(prompt.split()) * 5 // 4 + 20, request["max_tokens"])
-        message = {
-            "content": next((text for word, text in self.server.answers.items() if word in prompt), "?")
-        }
+            return self.stream(prompt_tokens, request["max_tokens"])
+        return self.answer(request, prompt)
+
+    def answer(self, request, prompt):
+        text = next((text for word, text in self.server.answers.items() if word in prompt), "?")
+        choice, tokens = {"message": {"content": text}, "finish_reason": "stop"}, len(text.split())
         if "tools" in request and "NO_TOOLS" not in self.server.traits():
-            message["tool_calls"] = [{"function": {"name": "get_weather", "arguments": '{"city": "Oslo"}'}}]
+            call = {"function": {"name": "get_weather", "arguments": '{"city": "Oslo"}'}}
+            choice["message"]["tool_calls"] = [call]
         if request.get("max_tokens", 0) < int(self.server.traits().get("THINKS", 0)):
             choice = {"message": {"content": None, "reasoning": "Let me see."}, "finish_reason": "length"}
-            return self.send({"choices": [choice], "usage": {"completion_tokens": request["max_tokens"]}})
-        return self.send({"choices": [{"message": message, "finish_reason": "stop"}]})
+            tokens = request["max_tokens"]
+        return self.send({"choices": [choice], "usage": {"completion_tokens": tokens}})
 
     def look(self, parts):
         if len(parts) > 1 and "SEES" not in self.server.traits():
@@ -106,9 +128,14 @@ class Handler(BaseHTTPRequestHandler):
         is_slow = prompt_tokens > int(self.server.traits().get("SLOW_ABOVE", 10**9))
         time.sleep(self.server.token_s * (8 + prompt_tokens / 200))
         self.send("")
-        for _ in range(tokens // 2):
-            self.wfile.write(b'data: {"choices": [{"delta": {"content": "a b"}}]}\n\n')
-            time.sleep(2 * self.server.token_s * (3 if is_slow else 1))
+        self.server.prompted += prompt_tokens
+        self.server.running += 1
+        try:
+            for _ in range(tokens // 2):
+                self.wfile.write(b'data: {"choices": [{"delta": {"content": "a b"}}]}\n\n')
+                time.sleep(2 * self.server.token_s * (3 if is_slow else 1))
+        finally:
+            self.server.running -= 1
         self.server.generated += tokens
         usage = {"prompt_tokens": prompt_tokens, "completion_tokens": tokens}
         self.wfile.write(f"data: {json.dumps({'choices': [], 'usage': usage})}\n\ndata: [DONE]\n\n".encode())
@@ -125,7 +152,7 @@ class Handler(BaseHTTPRequestHandler):
 def start_log(backend, asked_backend, kv_tokens):
     automatic = f"Using {backend} attention backend out of potential backends: ['{backend}', 'TRITON_ATTN']."
     lines = [
-        "Initializing a V1 LLM engine (v0.28.0) with config: model='m'",
+        f"Initializing a V1 LLM engine (v{VERSION}) with config: model='m'",
         f"Using AttentionBackendEnum.{asked_backend} backend." if asked_backend else automatic,
         "Model loading took 3.0 GiB memory and 1.0 seconds",
         f"Available KV cache memory: {kv_tokens * 32768 / 2**30:.2f} GiB",
@@ -136,7 +163,7 @@ def start_log(backend, asked_backend, kv_tokens):
 
 
 def main():
-    parser = argparse.ArgumentParser()
+    parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("command", choices=["serve"])
     parser.add_argument("model")
     for flag in (
@@ -149,6 +176,8 @@ def main():
     ):
         parser.add_argument(f"--{flag}")
     parser.add_argument("--gpu-memory-utilization", type=float, default=0.92)
+    if "--help=all" in sys.argv:
+        return parser.print_help()
     options = parser.parse_args()
     traits = {
         name.removeprefix("STANDIN_"): it for name, it in os.environ.items() if name.startswith("STANDIN_")
@@ -165,7 +194,8 @@ def main():
     kv_tokens = int(Path(traits["KV_TOKENS"]).read_text())
     print(*start_log(traits.get("BACKEND", "FLASHINFER"), options.attention_backend, kv_tokens), sep="\n")
     print("INFO:     Application startup complete.", flush=True)
-    Server((options.host, int(options.port)), options.served_model_name, lambda: traits).serve_forever()
+    address = options.host, int(options.port)
+    return Server(address, options.served_model_name, lambda: traits, kv_tokens=kv_tokens).serve_forever()
 
 
 if __name__ == "__main__":

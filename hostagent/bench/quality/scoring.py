@@ -1,5 +1,6 @@
 """Runs the tasks, and compares two runs. An outage is an error with its cause, and never a score."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -54,6 +55,9 @@ class Examiner:
         context: int | None = None,
     ) -> Quality:
         results, findings = [], []
+        # A server that lists no models may still answer for the one that was named.
+        with contextlib.suppress(RequestFailed):
+            context = context or endpoint.context_of(model or endpoint.models()[0]["id"])
         for task in self.tasks:
             report(f"Checking {task.name}")
             try:
