@@ -77,3 +77,12 @@ def test_a_real_llama_server_without_cuda_is_caught_serving_from_the_cpu(host):
     host.write_profile("on-gpu", llama("on-gpu", gpus=[0]))
     assert "serving-from-cpu" in codes(host.hostagent("switch", "on-gpu"))
     until_finding(host, "serving-from-cpu")
+
+
+@pytest.mark.system
+def test_an_xid_in_the_kernel_s_log_reaches_the_daemon_inside_its_sandbox(host):
+    host.run("echo '<4>NVRM: Xid (PCI:0000:3b:00): 79, pid=1, GPU has fallen off the bus.' > /dev/kmsg")
+    until_finding(host, "gpu-xid")
+    # It would stay in view of the other tests for a day.
+    forget = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript('DELETE FROM episodes')"
+    host.run(f'python3 -c "{forget}" /var/lib/hostagent/state.db; systemctl restart hostagent')
