@@ -24,6 +24,8 @@ class Cause:
     fix: str
     is_broad: bool = False
     """A healthy log may have these words too, so they count only in what the server died of."""
+    is_last_resort: bool = False
+    """These words follow many causes, so they count only where the log gives no other."""
 
 
 KILLED_FIX = (
@@ -95,13 +97,14 @@ def clean(line: str) -> str:
 def known_cause(lines: Sequence[str], causes: Sequence[Cause]) -> Finding | None:
     """Any fatal message in the log, whether or not the server is known to have died."""
     texts = [line.text for line in map(log_lines.parse, reversed(lines)) if line.level != "warning"]
-    return _explained(texts, [cause for cause in (*causes, *CONTAINER_CAUSES) if not cause.is_broad])
+    rules = (cause for cause in (*causes, *CONTAINER_CAUSES) if not cause.is_broad)
+    return _explained(texts, sorted(rules, key=lambda cause: cause.is_last_resort))
 
 
 def root_cause(lines: Sequence[str], causes: Sequence[Cause]) -> Finding:
     """Why a server that is known to have died did so. With no rule for it, its own words are quoted."""
     culprit = complaints.culprit(lines)
-    rules = (*causes, *CONTAINER_CAUSES)
+    rules = [cause for cause in (*causes, *CONTAINER_CAUSES) if not cause.is_last_resort]
     # Where it had no last words, systemd's or another process's account decides.
     if (not culprit or culprit.weight > Weight.ERROR) and (finding := known_cause(lines, causes)):
         return finding

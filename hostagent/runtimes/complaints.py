@@ -49,7 +49,8 @@ _ECHO = re.compile(
 )
 _PROGRESS = re.compile(r"(srv|slot|cmn)? *[a-z]\w+: ")
 _WINDING_DOWN = re.compile(
-    r"(?i)shut|exit|terminat|kill|clean|clos(e|ing)|stop|abort|finish|destroy|cancel|HTTP/1|throughput|~"
+    r"(?i)shut|exit|terminat|kill|clean|clos(e|ing)|stop|abort|finish|destroy|cancel|throughput|~"
+    r"|HTTP/1\S* [345]"
 )
 _BOILERPLATE = re.compile(
     r"CUDA kernel errors might|For debugging consider|Compile with `TORCH|For further information"

@@ -10,7 +10,8 @@ from tests.xdg import empty_folders
 def folder(tmp_path_factory):
     """A start takes a minute, so a module's tests share one host."""
     with pytest.MonkeyPatch.context() as monkeypatch:
-        yield empty_folders(tmp_path_factory.mktemp("host"), monkeypatch.setenv)
+        monkeypatch.chdir(home := tmp_path_factory.mktemp("host"))
+        yield empty_folders(home, monkeypatch.setenv)
 
 
 @pytest.fixture(scope="module")

@@ -63,7 +63,7 @@ def test_the_gateway_passes_a_stream_and_a_tool_call(host):
         "required": ["city"],
         "additionalProperties": False,
     }
-    tool = {"type": "function", "function": {"name": "get_weather", "parameters": city}}
+    tool = {"type": "function", "function": {"name": "get_weather", "parameters": city, "strict": True}}
     # SmolLM2 wouldn't choose to call it.
     choice = {"type": "function", "function": {"name": "get_weather"}}
     (call,) = (
@@ -123,9 +123,9 @@ def test_an_engine_that_is_killed_under_its_api_server_is_noticed_and_explained(
     assert b"EngineCore" in Path(f"/proc/{int(engine)}/cmdline").read_bytes()
     os.kill(int(engine), signal.SIGKILL)
     until(lambda: not host.parts.servers.is_healthy(host.parts.store.committed()["main"]))
-    # It ends by itself, which is what has systemd start it again.
-    until(lambda: sandbox.poll() is not None)
-    print("exit status", sandbox.returncode)
+    # It ends by itself, and with status 0, which only Restart=always starts again.
+    until(lambda: sandbox.poll() == 0)
+    assert "Restart=always" in host.systemd.running["model@smol.service"]
     log = host.log("smol")
     record(
         "vllm-engine-killed.log",

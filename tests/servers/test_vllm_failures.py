@@ -33,8 +33,8 @@ def test_each_failure(host, tmp_path, name):
     settings = vllm(**settings)
     settings["model"] = changed_model(tmp_path, settings.pop("config", {}))
 
-    result = host.switch(name, settings)
-    record(f"vllm-failure-{name}.log", host.log(name))
+    result = host.switch("broken", settings)
+    record(f"vllm-failure-{name}.log", host.log("broken"))
     cause = result["findings"][-1]
     print(cause)
     assert (result["outcome"], cause["code"]) == ("rolled-back", code) and words in cause["message"]

@@ -187,4 +187,11 @@ CAUSES = (
         "The image lacks a package, or its packages don't match. Use another tag.",
         is_broad=True,
     ),
+    Cause(
+        "engine-died",
+        r"EngineDeadError: |(Engine core|Worker) proc \S+ died unexpectedly",
+        "The engine ended without an error of its own, so something killed it. "
+        "Look for the OOM killer or an Xid error in `journalctl -k`.",
+        is_last_resort=True,
+    ),
 )
