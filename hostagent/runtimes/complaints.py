@@ -13,8 +13,11 @@ from hostagent.runtimes.log_lines import Line, parse
 
 MAX_MESSAGE_LINES = 12
 MAX_QUOTED_CHARACTERS = 600
+# `KeyError: 'x'` says little without the place that raised it.
+TERSE_CHARACTERS = 40
 
 _TRACEBACK = re.compile(r"Traceback \(most recent call last\)|^\s*File \".*\", line \d+")
+_FRAME = re.compile(r'\s*File "(?:.*/)?([^/"]+/[^/"]+)", line (\d+), in (\S+)')
 _CHAINED = re.compile(r"During handling of the above exception|The above exception was the direct cause")
 _EXCEPTION = re.compile(
     r"[ |]*(?:\w+\.)*[A-Z]\w*(?:Error|Exception)(?::|$)|(?:Exception|KeyboardInterrupt)(?::|$)"
@@ -142,6 +145,8 @@ class _Process:
     is_chained: bool = False
     is_announced: bool = False
     is_aside: bool = False
+    place: str = ""
+    """The traceback's last frame so far."""
 
     def read(self, position: int, line: Line) -> bool:
         """Whether the line shows that the server went on with its work."""
@@ -160,8 +165,11 @@ class _Process:
         elif _TRACEBACK.search(text):
             self.is_in_traceback = True
             self.is_aside |= bool(_CLEANING_UP.search(text))
+            self.place = frame.expand(r"\1:\2, in \3") if (frame := _FRAME.match(text)) else ""
         elif _ASIDE.search(text):
             self.is_aside = self.is_in_traceback = True
+        elif text.startswith("usage: "):
+            self.open = None
         elif _ANNOUNCEMENT.search(text) and not _EXCEPTION.match(text):
             self.open, self.is_announced = None, True
         elif self._is_exception(line):
@@ -196,8 +204,10 @@ class _Process:
             self.open = Complaint(position, [], True, True, self.is_announced)
             if not self.is_aside:
                 self.complaints.append(self.open)
-        self.open.messages.append([line.text.strip(" |")])
-        self.level = line.level
+        text = line.text.strip(" |")
+        is_terse = self.place and len(text.partition(":")[2]) < TERSE_CHARACTERS and not _ECHO.search(text)
+        self.open.messages.append([f"{text} (at {self.place})" if is_terse else text])
+        self.level, self.place = line.level, ""
         self.is_in_traceback = self.is_chained = self.is_aside = False
 
     def _add_error(self, position: int, line: Line) -> None:

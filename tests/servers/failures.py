@@ -4,7 +4,7 @@
 """
 
 VLLM_FAILURES = {
-    "unknown-flag": ({"args": ["--no-such-flag"]}, "bad-argument", "--no-such-flag"),
+    "unknown-flag": ({"args": ["--no-such-flag"]}, "bad-argument", "unrecognized arguments: --no-such-flag"),
     "context": ({"context": "64k"}, "context-too-long", "(65536) is greater"),
     "small-cache": (
         {"context": "8k", "args": ["--num-gpu-blocks-override", "2"]},
@@ -25,7 +25,7 @@ VLLM_FAILURES = {
         "custom code",
     ),
     "missing-layer": ({"config": {"num_hidden_layers": 31}}, "model-unloadable", "layers.30"),
-    "no-rule": ({"config": {"hidden_act": "wobble"}}, "unknown-cause", "Unsupported activation: wobble"),
+    "no-rule": ({"config": {"hidden_act": "wobble"}}, "unknown-cause", "KeyError: 'wobble' (at "),
     "chat-template": (
         {"args": ["--chat-template", "/absent/template.jinja"]},
         "unknown-cause",

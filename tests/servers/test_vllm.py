@@ -17,7 +17,7 @@ from tests.servers.host import UPGRADE, vllm
 from tests.servers.recording import record
 
 pytestmark = pytest.mark.servers
-PROFILE = vllm(tool_parser="hermes")
+PROFILE = vllm(tool_parser="hermes", args=["--max-num-batched-tokens", "64"])
 
 
 @pytest.fixture(scope="module")
