@@ -96,9 +96,8 @@ def clean(line: str) -> str:
 
 def known_cause(lines: Sequence[str], causes: Sequence[Cause]) -> Finding | None:
     """Any fatal message in the log, whether or not the server is known to have died."""
-    texts = [line.text for line in map(log_lines.parse, reversed(lines)) if line.level != "warning"]
-    rules = (cause for cause in (*causes, *CONTAINER_CAUSES) if not cause.is_broad)
-    return _explained(texts, sorted(rules, key=lambda cause: cause.is_last_resort))
+    rules = (cause for cause in (*causes, *CONTAINER_CAUSES) if not (cause.is_broad or cause.is_last_resort))
+    return _anywhere(lines, list(rules))
 
 
 def root_cause(lines: Sequence[str], causes: Sequence[Cause]) -> Finding:
@@ -106,12 +105,17 @@ def root_cause(lines: Sequence[str], causes: Sequence[Cause]) -> Finding:
     culprit = complaints.culprit(lines)
     rules = [cause for cause in (*causes, *CONTAINER_CAUSES) if not cause.is_last_resort]
     # Where it had no last words, systemd's or another process's account decides.
-    if (not culprit or culprit.weight > Weight.ERROR) and (finding := known_cause(lines, causes)):
+    has_last_words = culprit and culprit.weight <= Weight.ERROR
+    if not has_last_words and (finding := known_cause(lines, causes)):
         return finding
     if (
         culprit
         and culprit.weight != Weight.SURVIVED
         and (finding := _explained(culprit.lines, rules, culprit.quote))
+    ):
+        return finding
+    if not has_last_words and (
+        finding := _anywhere(lines, [cause for cause in causes if cause.is_last_resort])
     ):
         return finding
     if culprit and culprit.weight < Weight.SURVIVED:
@@ -126,6 +130,11 @@ def root_cause(lines: Sequence[str], causes: Sequence[Cause]) -> Finding:
     return Finding(
         "unknown-cause", f"The log doesn't say why the server died. {evidence}", "Read the whole log."
     )
+
+
+def _anywhere(lines: Sequence[str], causes: Sequence[Cause]) -> Finding | None:
+    texts = [line.text for line in map(log_lines.parse, reversed(lines)) if line.level != "warning"]
+    return _explained(texts, causes)
 
 
 def _explained(texts: Sequence[str], causes: Sequence[Cause], quote: str = "") -> Finding | None:

@@ -43,6 +43,7 @@ _ERROR_WORDS = re.compile(
 _MILD = re.compile(r"(?i)warn(ing)?\b|^usage: |^\s+\S|^#\d+ ")
 _SECOND_HAND = re.compile(
     r"Worker failed with error|Failed core proc\(s\): \{[^}]|died unexpectedly|[Ww]orker .{0,40}died"
+    r"|RuntimeError: Executor failed\."
     r"|Connection (closed|reset) by peer|Broken ?[Pp]ipe|EOFError|RPC call to \w+ timed out|ActorDiedError"
 )
 _ECHO = re.compile(
@@ -205,8 +206,9 @@ class _Process:
             if not self.is_aside:
                 self.complaints.append(self.open)
         text = line.text.strip(" |")
-        is_terse = self.place and len(text.partition(":")[2]) < TERSE_CHARACTERS and not _ECHO.search(text)
-        self.open.messages.append([f"{text} (at {self.place})" if is_terse else text])
+        # Pydantic's first line is short, but its message follows.
+        is_terse = len(text.partition(":")[2]) < TERSE_CHARACTERS and "ValidationError" not in text
+        self.open.messages.append([f"{text} (at {self.place})" if is_terse and self.place else text])
         self.level, self.place = line.level, ""
         self.is_in_traceback = self.is_chained = self.is_aside = False
 

@@ -46,4 +46,5 @@ def parse(line: str) -> Line:
         process, text = found[1] or process or found[2], text[found.end() :]
     if found := _LOGGER.search(text, 0, PREFIX_CHARACTERS):
         return Line(process, _LEVELS[next(filter(None, found.groups()))[0]], text[found.end() :])
-    return Line(process, None, text)
+    # NCCL warns of what it survives, in the words of a fatal error. What kills it comes as an exception.
+    return Line(process, "warning" if " NCCL WARN " in text else None, text)

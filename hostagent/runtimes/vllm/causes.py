@@ -2,6 +2,11 @@
 
 from hostagent.runtimes.causes import KILLED_FIX, Cause
 
+_KILLED = (
+    "A process of the engine ended without an error of its own, so something killed it. "
+    "Look for the OOM killer or an Xid error in `journalctl -k`."
+)
+
 CAUSES = (
     Cause(
         "gpu-memory-taken",
@@ -187,11 +192,12 @@ CAUSES = (
         "The image lacks a package, or its packages don't match. Use another tag.",
         is_broad=True,
     ),
+    Cause("engine-died", r"(Engine core|Worker) proc \S+ died unexpectedly", _KILLED, is_last_resort=True),
     Cause(
-        "engine-died",
-        r"EngineDeadError: |(Engine core|Worker) proc \S+ died unexpectedly",
-        "The engine ended without an error of its own, so something killed it. "
-        "Look for the OOM killer or an Xid error in `journalctl -k`.",
+        "server-stopped",
+        r"received signal=SIG(TERM|INT)|^KeyboardInterrupt",
+        "Something told the server to stop. `hostagent history` and `podman events` may say who.",
         is_last_resort=True,
     ),
+    Cause("engine-died", r"EngineDeadError: ", _KILLED, is_last_resort=True),
 )
