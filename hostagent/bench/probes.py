@@ -34,13 +34,13 @@ _IMAGE = (
 Vectors = tuple[tuple[float, ...], ...]
 
 
-def find_task(endpoint: Endpoint, tasks: Sequence[str]) -> str:
+def find_task(endpoint: Endpoint, tasks: Sequence[str], tokens: int = 1) -> str:
     """The first of these for which the server produces something."""
     model, refusals = endpoint.models()[0]["id"], []
     for task in tasks:
         try:
             if task == "completion":
-                _complete(endpoint, model)
+                _complete(endpoint, model, tokens)
             else:
                 outputs(endpoint, model, task)
         except RequestFailed as failure:
@@ -68,7 +68,7 @@ def outputs(endpoint: Endpoint, model: str, task: str) -> Vectors:
 
 
 def sees_images(endpoint: Endpoint, model: str) -> bool:
-    """By the prompt's length, since a server may also drop an image in silence."""
+    """By the prompt's length, since a server may drop an image in silence. Raises if it doesn't answer."""
 
     def prompt_tokens(*parts: Json) -> int:
         messages = [{"role": "user", "content": [*parts, {"type": "text", "text": "What is this?"}]}]
@@ -78,12 +78,14 @@ def sees_images(endpoint: Endpoint, model: str) -> bool:
 
     try:
         return prompt_tokens({"type": "image_url", "image_url": {"url": _IMAGE}}) > prompt_tokens() + 3
-    except RequestFailed:
+    except RequestFailed as failure:
+        if failure.status is None:
+            raise
         return False
 
 
-def _complete(endpoint: Endpoint, model: str) -> None:
-    request = {"model": model, "prompt": PROMPT, "max_tokens": 1, "temperature": 0, "ignore_eos": True}
+def _complete(endpoint: Endpoint, model: str, tokens: int) -> None:
+    request = {"model": model, "prompt": PROMPT, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
     with endpoint.reading(path := "/v1/completions"):
         if int(_post(endpoint, path, request)["usage"]["completion_tokens"]) < 1:
             raise ValueError

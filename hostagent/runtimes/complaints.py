@@ -198,7 +198,9 @@ class _Process:
     def _continues_message(self, line: Line) -> bool:
         if self.open and self.open.is_exception:
             return line.level == self.level and "Warning" not in line.text
-        return bool(self.open and line.text.startswith(" ") and not _ABORT.search(line.text))
+        # A logger gives its level only on a message's first line.
+        goes_on = line.text.startswith((" ", "hint: ", "note: ")) or (self.level and not line.level)
+        return bool(self.open and goes_on and not _ABORT.search(line.text))
 
     def _add_exception(self, position: int, line: Line) -> None:
         if not (self.is_chained and self.open and self.open.is_exception):
@@ -222,7 +224,7 @@ class _Process:
             self.open.messages.insert(0, [line.text.strip()])
         else:
             self.open.messages.append([line.text.strip()])
-        self.is_in_traceback = False
+        self.level, self.is_in_traceback = line.level, False
 
 
 def _joined(message: Sequence[str]) -> str:

@@ -172,6 +172,16 @@ def test_an_image_that_takes_no_pictures_any_more_is_rolled_back(cli, host):
     assert errors(cli("upgrade", "--json", exit_code=4)) == ["vision-lost"]
 
 
+def test_a_picture_that_gets_no_answer_convicts_no_image(cli, host, monkeypatch):
+    host.server.traits()["SEES"] = 1
+    host.publish(SEES=1)
+    cli("upgrade")
+    image = host.publish(SEES=1)
+    monkeypatch.setattr(vllm.Handler, "look", lambda *_: None)
+    assert errors(cli("upgrade", "--json", exit_code=4)) == ["could-not-tell"]
+    assert host.parts.store.rejection("x", image) is None
+
+
 def test_flags_that_a_new_image_does_not_list_are_no_reason_to_refuse_it(cli, host):
     host.podman.outputs = {host.first_image: "--port\n--max-model-len", host.publish(): "--help"}
     result = cli("upgrade", "--json")

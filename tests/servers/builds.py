@@ -1,5 +1,6 @@
 """Two real releases of each server, built for the CPU from their source packages on PyPI."""
 
+import json
 import os
 import re
 import shutil
@@ -93,13 +94,21 @@ def gguf_of(repository, with_projector=False):
     """A folder with the model, as llama.cpp's own converter writes it."""
 
     def build(folder):
-        checkpoint = snapshot_download(repository, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        files = snapshot_download(repository, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        checkpoint = shutil.copytree(files, folder / "checkpoint")
+        if with_projector:
+            # Otherwise it enlarges each picture to 17 tiles, which take minutes on a CPU.
+            settings = checkpoint / "preprocessor_config.json"
+            settings.write_text(
+                json.dumps(json.loads(settings.read_text()) | {"size": {"longest_edge": 512}})
+            )
         converter = [vllm(VLLM_RELEASES[0]) / "bin/python", _converter(), checkpoint, "--outtype", "f16"]
         _run(*converter, "--outfile", folder / "model-F16.gguf")
         if with_projector:
             _run(*converter, "--mmproj", "--outfile", folder / "mmproj-model-F16.gguf")
+        shutil.rmtree(checkpoint)
 
-    return cached(f"gguf-{repository.rpartition('/')[2]}", [repository], build)
+    return cached(f"gguf-{repository.rpartition('/')[2]}", [repository, with_projector], build)
 
 
 def _converter():

@@ -6,12 +6,11 @@ mounts of the resulting `podman run`, in a bubblewrap sandbox, and the real `wai
 
 import argparse
 import json
-import os
 import re
-import signal
 import subprocess
 import tempfile
 import threading
+import time
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -67,8 +66,9 @@ class Systemd(standins.Systemd):
 
     def stop(self, unit):
         if process := self.processes.pop(unit, None):
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
+            # The server outlives its sandbox by a moment, and keeps its port until then.
+            while subprocess.run(["pkill", "-KILL", "-r", "DRS", "-g", str(process.pid)]).returncode == 0:
+                time.sleep(0.05)
             process.wait()
         return super().stop(unit)
 

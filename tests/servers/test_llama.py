@@ -49,17 +49,24 @@ def test_an_upgrade_checks_everything_and_is_kept(cli, host):
     assert result["outcome"] == "done" and set(codes(result)) <= {"could-not-tell"}
 
 
-@each_release
-@pytest.mark.parametrize("method", ["model", "ngram"])
+def test_a_build_that_dies_at_its_first_draft_is_rolled_back(host):
+    """b9976 gives its first token, and then fails an assertion."""
+    serve(host, images.LLAMA_OLD, "smol", llama(smollm()))
+    result = host.switch("draft", llama(smollm(), draft={"model": str(smollm())}))
+    assert (result["outcome"], codes(result)) == ("rolled-back", ["no-answer", "server-crashed"])
+
+
+@pytest.mark.parametrize(
+    ("release", "method"),
+    [(images.LLAMA_NEW, "model"), (images.LLAMA_NEW, "ngram"), (images.LLAMA_OLD, "ngram")],
+)
 def test_a_draft_s_tokens_are_accepted(host, release, method):
     draft = (
         {"model": str(smollm())} if method == "model" else {"method": "ngram", "lookup_max": 2, "tokens": 4}
     )
     serve(host, release, "draft", llama(smollm(), draft=draft))
-    prompt = "one two three " * 10
-    answer = host.client.completions.create(
-        model="model", prompt=prompt.strip(), max_tokens=24, temperature=0
-    )
+    prompt = "The quick brown fox jumps over the lazy dog. " * 3 + "The quick brown"
+    answer = host.client.completions.create(model="model", prompt=prompt, max_tokens=24, temperature=0)
     assert answer.timings["draft_n_accepted"] > 0
 
 
@@ -91,4 +98,5 @@ def test_another_model_s_projector_is_rolled_back_with_that_cause(host, release)
     serve(host, release, "smol", llama(smollm()))
     projector = builds.gguf_of(VISION, with_projector=True) / "mmproj-model-F16.gguf"
     result = host.switch("mixed", llama(host.model, mmproj=str(projector)))
+    record("llama-failure-projector.log", host.log("mixed")[-6:])
     assert (result["outcome"], codes(result)) == ("rolled-back", ["start-failed", "projector-mismatch"])

@@ -10,7 +10,7 @@ from hostagent.agent import start_facts
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Cancelled, Progress
 from hostagent.bench import probes
-from hostagent.bench.endpoint import Endpoint
+from hostagent.bench.endpoint import Endpoint, RequestFailed
 from hostagent.bench.quality import tasks
 from hostagent.bench.quality.scoring import Quality
 from hostagent.bench.results import Result
@@ -78,9 +78,11 @@ class Measurer:
             return baseline
         if task != "completion":
             return replace(baseline, task=task, outputs=self.outputs(task))
+        # What the old image can't show, the new one isn't held to.
+        with contextlib.suppress(RequestFailed):
+            baseline = replace(baseline, sees_images=self.sees_images())
         baseline = replace(
             baseline,
-            sees_images=self.sees_images(),
             quality=self.quality(settings.skip_tasks),
             speeds=self.speeds(sweep_settings(settings)),
             settings=settings_key(self._parts, settings),

@@ -45,7 +45,7 @@ class Trial:
         if old.task:
             self._passing(self._outputs(old.task, measurer))
         if old.sees_images:
-            self._passing(self._vision(measurer))
+            warnings += self._passing(self._vision(measurer))
         if old.quality and old.speeds:
             quality = measurer.quality(self._settings.skip_tasks)
             warnings += self._passing(self._quality(old.quality, quality))
@@ -91,10 +91,12 @@ class Trial:
             )
 
     def _vision(self, measurer: Measurer) -> Iterator[Finding]:
-        if not measurer.sees_images():
-            yield Finding(
-                "vision-lost", "The old image took pictures, and the new one doesn't.", "Keep the old image."
-            )
+        try:
+            if not measurer.sees_images():
+                message = "The old image took pictures, and the new one doesn't."
+                yield Finding("vision-lost", message, "Keep the old image.")
+        except RequestFailed as failure:
+            yield self._unsure(f"It was shown a picture, but {failure.cause}.")
 
     def _quality(self, old: Quality, new: Quality) -> Iterator[Finding]:
         change = scoring.compare(old, new)
