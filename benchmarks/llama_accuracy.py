@@ -10,8 +10,8 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+from hostagent.base.sizes import MIB
 from hostagent.runtimes.flags import Flags
-from hostagent.sizes import MIB
 from tests.llama_comparison import SETTINGS, SIZE, compare
 from tests.machine import programs
 from tests.machine.smollm import smollm

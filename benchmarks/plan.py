@@ -16,7 +16,7 @@ TENSORS = 300
 # The plan alone, since the interpreter's start would hide how it scales.
 TIMED = """
 import pathlib, sys, time
-from hostagent import offline
+from hostagent.cli import offline
 from hostagent.runtimes import load_configuration
 load_configuration(pathlib.Path(sys.argv[2]))
 began = time.perf_counter()

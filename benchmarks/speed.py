@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.figures import show, show_ratio
-from hostagent.agent.gateways.on_demand import OnDemand
+from hostagent.agent.gateway_control.on_demand import OnDemand
 from hostagent.agent.upkeep import Upkeep
 from hostagent.agent.watch.watcher import Watcher
 from tests.machine import programs

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from hostagent import codec
+from hostagent.base import codec
 from hostagent.config.host import Host
 from hostagent.config.profile import ModelReference, Mount, Profile
 from hostagent.config.values import Share

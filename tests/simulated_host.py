@@ -9,15 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from hostagent import locations
-from hostagent.agent import retention
-from hostagent.agent.api import control_server
-from hostagent.agent.lock import HostLock
-from hostagent.agent.operations import Operations, SwitchRequest
+from hostagent.agent.api.routes import control_server
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Progress
+from hostagent.agent.switch import retention
+from hostagent.agent.switch.lock import HostLock
+from hostagent.agent.switch.operations import Operations, SwitchRequest
 from hostagent.agent.units import Units
-from hostagent.host.nvml import Nvml
-from hostagent.store import Store
+from hostagent.host.gpu.nvml import Nvml
+from hostagent.state.store import Store
 from tests import samples
 from tests.machine import programs
 from tests.machine.tiny import write_tiny

@@ -8,14 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from hostagent.agent.handover import Handover
+from hostagent.agent.switch.handover import Handover
 from hostagent.agent.watch import rules
 from hostagent.agent.watch.tracker import Sighting
+from hostagent.base.sizes import GIB, MIB
 from hostagent.config.host import Host
-from hostagent.host.nvml import Nvml
+from hostagent.host.gpu.nvml import Nvml
 from hostagent.memory.budget import Budget
 from hostagent.memory.needs import cuda_context_bytes
-from hostagent.sizes import GIB, MIB
 from tests.samples import VLLM, revision_of, write
 
 pytestmark = pytest.mark.gpu

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from hostagent import store as storage
 from hostagent.findings import Failure, Finding
-from hostagent.records import Key, Rejection, Switch
-from hostagent.store import Store
+from hostagent.state import store as storage
+from hostagent.state.records import Key, Rejection, Switch
+from hostagent.state.store import Store
 from tests.samples import VLLM, revision_of
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from hostagent import weights
 from hostagent.config.profile import ModelReference
 from hostagent.findings import Refused
+from hostagent.host import weights
 
 GGUFS = [
     "m-Q4_K_M.gguf", "m-Q4_K.gguf", "m-UD-Q4_K_XL.gguf", "m.iq4_nl.gguf", "m-BF16.gguf", "mmproj-F16.gguf",

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from hostagent.base.sizes import GIB
 from hostagent.config.host import Host
 from hostagent.memory.cards import Card, Process, Reading
 from hostagent.memory.verdict import judge
 from hostagent.planning.planner import Planner
 from hostagent.planning.shapes import Shapes
-from hostagent.sizes import GIB
 from tests.checkpoints import PUBLISHED, known_model, write_checkpoint
 from tests.samples import VLLM, revision_of
 

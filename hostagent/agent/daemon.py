@@ -6,25 +6,26 @@ import structlog
 from gi.repository import GLib
 
 from hostagent import __version__
-from hostagent.agent.api import control_server, wake_server
-from hostagent.agent.gateways.on_demand import OnDemand
-from hostagent.agent.lock import HostLock
-from hostagent.agent.operations import Operations
+from hostagent.agent.api.routes import control_server, wake_server
+from hostagent.agent.gateway_control.on_demand import OnDemand
 from hostagent.agent.parts import Parts
+from hostagent.agent.switch.lock import HostLock
+from hostagent.agent.switch.operations import Operations
 from hostagent.agent.units import Units
 from hostagent.agent.upgrade.operations import Upgrades
 from hostagent.agent.upkeep import Upkeep
 from hostagent.agent.watch.watcher import Watcher
 from hostagent.findings import Invalid
-from hostagent.host import cdi, own_log, unit_files
+from hostagent.host import own_log, unit_files
+from hostagent.host.gpu import cdi
+from hostagent.host.gpu.nvml import Nvml
 from hostagent.host.journal import Journal
-from hostagent.host.nvml import Nvml
 from hostagent.host.podman import Podman
 from hostagent.host.server import Servers
+from hostagent.host.service import Service
 from hostagent.host.systemd import Systemd
 from hostagent.locations import Locations
-from hostagent.service import Service
-from hostagent.store import Store
+from hostagent.state.store import Store
 
 
 def run(locations: Locations) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hostagent.agent.gateways.keeper import Gateways
+from hostagent.agent.gateway_control.keeper import Gateways
 from hostagent.config.folder import Configuration, load_host
 from hostagent.config.host import Host
 from hostagent.revision import Revision
@@ -16,14 +16,14 @@ from hostagent.runtimes import RUNTIMES, load_configuration
 
 if TYPE_CHECKING:
     from hostagent.agent.units import Units
+    from hostagent.host.gpu.nvml import Nvml
     from hostagent.host.hub import Hub
     from hostagent.host.journal import Journal
-    from hostagent.host.nvml import Nvml
     from hostagent.host.podman import Podman
     from hostagent.host.server import Servers
     from hostagent.host.systemd import Systemd
     from hostagent.locations import Locations
-    from hostagent.store import Store
+    from hostagent.state.store import Store
 
 
 @dataclass(frozen=True)

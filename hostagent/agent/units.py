@@ -18,7 +18,7 @@ from hostagent.locations import Locations
 from hostagent.memory.cards import Reading
 from hostagent.revision import Revision
 from hostagent.runtimes import load_configuration
-from hostagent.store import Store
+from hostagent.state.store import Store
 
 if TYPE_CHECKING:
     from hostagent.host.systemd import Systemd

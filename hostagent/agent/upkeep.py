@@ -7,11 +7,11 @@ from typing import Any
 
 import structlog
 
-from hostagent.agent import retention
-from hostagent.agent.lock import HostLock
-from hostagent.agent.operations import Operations
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Progress, as_failure
+from hostagent.agent.switch import retention
+from hostagent.agent.switch.lock import HostLock
+from hostagent.agent.switch.operations import Operations
 from hostagent.config.folder import fingerprint, load_host
 from hostagent.config.host import Metrics
 from hostagent.findings import Failure
@@ -71,7 +71,7 @@ class Upkeep:
             server.server_close()
         if host and host.metrics and not self._metrics:
             # Imported here, so that a host without Prometheus doesn't pay for it.
-            from hostagent.agent import metrics
+            from hostagent.agent.api import metrics
 
             try:
                 self._metrics = host.metrics, metrics.serve(self._parts, host.metrics)

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
+from hostagent.base.sizes import MIB
 from hostagent.findings import Failure, Invalid
 from hostagent.runtimes.causes import clean
 from hostagent.runtimes.secrecy import REDACTED
-from hostagent.sizes import MIB
 
 # A long prompt on a slow card is silent for minutes.
 SILENCE_S = 900

@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 
+from hostagent.base.sizes import format_bytes
 from hostagent.bench.compare import compare
 from hostagent.bench.results import Point, Result
 from hostagent.bench.review import review
 from hostagent.findings import Finding
-from hostagent.sizes import format_bytes
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")

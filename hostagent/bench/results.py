@@ -6,9 +6,9 @@ from typing import Annotated, TypeVar
 
 from pydantic import Field, ValidationError
 
-from hostagent import codec
+from hostagent.base import codec
+from hostagent.base.sizes import MIB
 from hostagent.findings import Finding, Invalid
-from hostagent.sizes import MIB
 
 FORMAT = 1
 MAX_FILE_BYTES = 16 * MIB

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import click
 
+from hostagent.base.sizes import format_bytes
 from hostagent.cli import text
 from hostagent.cli.client import Json
-from hostagent.sizes import format_bytes
 
 WIDTH = 60
 PARTS = {

@@ -76,7 +76,7 @@ def run(
     **request: Any,
 ) -> None:
     """Measure the running PROFILE, or any server. Ctrl-C keeps what was measured."""
-    from hostagent import codec
+    from hostagent.base import codec
     from hostagent.bench import results
     from hostagent.bench.review import review
     from hostagent.config import values

@@ -20,8 +20,7 @@ def export() -> None:
 @profile_argument
 def litellm(session: Session, profile: str | None) -> None:
     """Print a LiteLLM proxy's configuration for this host, or for each --host."""
-    from hostagent import offline
-    from hostagent.cli import fleet
+    from hostagent.cli import fleet, offline
     from hostagent.cli.ssh import address_of
     from hostagent.exporting import litellm
 
@@ -49,7 +48,7 @@ def kserve(session: Session, profile: str, **options: str | None) -> None:
     placement = {key: value for key, value in options.items() if value}
     result = session.ask_if_possible(f"/v1/profiles/{segment(profile)}/kserve", **placement)
     if result is None:
-        from hostagent import offline
+        from hostagent.cli import offline
 
         result = offline.kserve(session.locations.config, profile, placement)
     session.finish(result, _show_documents)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+from hostagent.base.sizes import format_bytes
 from hostagent.cli import text
 from hostagent.cli.client import Json
-from hostagent.sizes import format_bytes
 
 if TYPE_CHECKING:
     from rich.progress import TaskID

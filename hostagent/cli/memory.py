@@ -5,12 +5,12 @@ from pathlib import Path
 
 import click
 
+from hostagent.base.sizes import format_bytes
 from hostagent.cli import bars, text
 from hostagent.cli.client import Json
 from hostagent.cli.completion import profile_argument
 from hostagent.cli.session import Session, command
 from hostagent.findings import Invalid
-from hostagent.sizes import format_bytes
 
 FACTS = {
     "runtime": "Runtime",
@@ -41,7 +41,7 @@ def plan(session: Session, profile: str | None, declared: bool) -> None:
     """
     result = session.ask_if_possible("/v1/plan", profile=profile, declared=declared or None)
     if result is None:
-        from hostagent import offline
+        from hostagent.cli import offline
 
         result = offline.plan(session.locations.config, profile, declared)
     session.finish(result, _show_plan, result["exit_code"])
@@ -56,7 +56,7 @@ def diagnose(session: Session, source: str | None) -> None:
     Exits with 1 if it finds an error, and with 5 if it doesn't recognise the log.
     """
     if source and (source == "-" or Path(source).exists()):
-        from hostagent import offline
+        from hostagent.cli import offline
 
         result = offline.diagnose(sys.stdin.buffer if source == "-" else Path(source))
     elif source is None:

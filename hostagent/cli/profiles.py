@@ -16,7 +16,7 @@ from hostagent.findings import Invalid, Refused, has_error
 @command(is_local=True)
 def check(session: Session) -> None:
     """Validate the configuration, and show every error at once."""
-    from hostagent import offline
+    from hostagent.cli import offline
 
     names, findings = offline.check(session.locations.config)
 
@@ -38,7 +38,7 @@ def list_(session: Session) -> None:
         fleet.report(session, "/v1/profiles", _show_profiles)
     result = session.ask_if_possible("/v1/profiles")
     if result is None:
-        from hostagent.listing import list_profiles
+        from hostagent.planning.listing import list_profiles
         from hostagent.runtimes import load_configuration
 
         configuration = load_configuration(session.locations.config)
@@ -60,7 +60,7 @@ def render(session: Session, profile: str) -> None:
     with contextlib.suppress(*() if session.hosts else (Refused,)):
         result = session.ask_if_possible(f"/v1/profiles/{segment(profile)}/unit")
     if result is None:
-        from hostagent import offline
+        from hostagent.cli import offline
 
         result = {"unit": offline.render(session.locations, profile)}
     session.finish(result, lambda it: click.echo(it["unit"], nl=False))

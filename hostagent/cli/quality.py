@@ -42,7 +42,7 @@ def quality(
 
     Exits with 1 if a task fails, and with 5, giving no score, if one couldn't be graded.
     """
-    from hostagent import codec
+    from hostagent.base import codec
     from hostagent.bench import results
     from hostagent.bench.quality import scoring
 
@@ -75,9 +75,9 @@ def quality(
 def _examine_url(
     session: Session, url: str, model: str | None, files: tuple[Path, ...], skipped: tuple[str, ...]
 ) -> Json:
-    from hostagent import examining
     from hostagent.bench.endpoint import Endpoint
     from hostagent.config.host import Host
+    from hostagent.host import examining
     from hostagent.host.podman import Podman
     from hostagent.runtimes import load_configuration
 

@@ -18,8 +18,8 @@ from hostagent.findings import Failure, Finding, has_error
 @click.option("--example", metavar="HOST", help="Copy an example host: cpu, rhel-ai or rhtevan-work.")
 def init(session: Session, example: str | None) -> None:
     """Write a first host.yaml for this host's GPUs. It never overwrites."""
-    from hostagent import first_steps
-    from hostagent.host.nvml import Nvml
+    from hostagent.host.gpu.nvml import Nvml
+    from hostagent.importing import first_steps
 
     reading = Nvml().read()
     files = first_steps.example(example) if example else {"host.yaml": first_steps.host_text(reading)}

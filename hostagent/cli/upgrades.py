@@ -4,13 +4,13 @@ from typing import Any
 
 import click
 
+from hostagent.base.sizes import format_bytes
 from hostagent.cli import measuring, text
 from hostagent.cli.changes import force_option, group_option, show_outcome, wait_option
 from hostagent.cli.client import Json
 from hostagent.cli.completion import profile_argument
 from hostagent.cli.follow import follow
 from hostagent.cli.session import Session, command
-from hostagent.sizes import format_bytes
 
 
 @command()

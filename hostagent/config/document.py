@@ -11,9 +11,9 @@ from typing import BinaryIO, TypeAlias
 
 import yaml
 
-from hostagent.codec import encoding_of
+from hostagent.base.codec import encoding_of
+from hostagent.base.sizes import KIB
 from hostagent.findings import Finding, Invalid
-from hostagent.sizes import KIB
 
 MAX_FILE_BYTES = 256 * KIB
 MAX_DEPTH = 16

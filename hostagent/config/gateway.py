@@ -4,9 +4,9 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
+from hostagent.base.sizes import MIB
 from hostagent.config import values
 from hostagent.config.settings import Settings
-from hostagent.sizes import MIB
 
 SERVER_PORT_OFFSET = 10_000
 

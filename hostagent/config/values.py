@@ -10,8 +10,8 @@ from typing import Annotated, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, PlainValidator
 
+from hostagent.base.sizes import KIB, MIB
 from hostagent.findings import suggest
-from hostagent.sizes import KIB, MIB
 
 FORMAT = 1
 MAX_TOKENS = 2**27

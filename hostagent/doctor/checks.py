@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from hostagent.base.sizes import GIB, format_bytes
 from hostagent.config.folder import Configuration
 from hostagent.findings import Finding
-from hostagent.host import cdi, ports
+from hostagent.host import ports
+from hostagent.host.gpu import cdi
 from hostagent.host.survey import Survey
 from hostagent.locations import Locations
 from hostagent.revision import socket_address
 from hostagent.runtimes import RUNTIMES
-from hostagent.sizes import GIB, format_bytes
 
 MIN_PODMAN = (5, 3)
 # A vLLM image is about this large, and an upgrade needs a second one.

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from hostagent.config.folder import Configuration
-from hostagent.records import Key
 from hostagent.revision import Address
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.base import served_name
+from hostagent.state.records import Key
 
 
 def describe(configuration: Configuration, keys: Sequence[Key] = ()) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from hostagent.base.sizes import MIB
 from hostagent.config.folder import Configuration
 from hostagent.config.profile import Profile
 from hostagent.findings import Finding, Invalid
@@ -13,7 +14,6 @@ from hostagent.memory.cards import Reading
 from hostagent.revision import MODEL_FOLDERS, ModelFile, Revision, build
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.base import CACHE_FOLDER
-from hostagent.sizes import MIB
 
 Json = dict[str, Any]
 WEIGHTS_FOLDER = "/mnt/models"

@@ -21,8 +21,8 @@ from aiohttp.web_protocol import RequestHandler
 from hostagent.findings import Invalid
 from hostagent.gateway.door import Door
 from hostagent.gateway.front import Front
+from hostagent.host.service import Service
 from hostagent.locations import Locations
-from hostagent.service import Service
 
 MAX_CONNECTIONS = 8192
 # For a new connection to send its headers, and for a used one to send the next.

@@ -24,12 +24,11 @@ from huggingface_hub.utils import (
     hf_raise_for_status,
 )
 
-from hostagent import weights
+from hostagent.base.sizes import GIB, format_bytes
 from hostagent.config.profile import ModelReference
 from hostagent.findings import Refused
-from hostagent.host import model_files
+from hostagent.host import model_files, weights
 from hostagent.revision import Model
-from hostagent.sizes import GIB, format_bytes
 
 TIMEOUT_S = 10
 SPARE_DISK_BYTES = GIB

@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hostagent import weights
 from hostagent.config.profile import ModelReference
 from hostagent.config.values import BadValue, parse_path
 from hostagent.findings import Failure, Refused
-from hostagent.host import holds
+from hostagent.host import holds, weights
 from hostagent.memory import traits
 from hostagent.memory.traits import Traits
 from hostagent.revision import Model, ModelFile

@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from hostagent.base.sizes import KIB, MIB
 from hostagent.host import holds
 from hostagent.revision import ModelFile
-from hostagent.sizes import KIB, MIB
 
 PIECE_BYTES = 32 * MIB
 # The rest is left for the running server's own mapped weights, and for the next one to start in.

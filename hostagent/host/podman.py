@@ -12,11 +12,11 @@ from podman import PodmanClient
 from podman.errors import APIError, ImageNotFound, NotFound
 from requests import RequestException
 
+from hostagent.base.sizes import MIB
 from hostagent.findings import Refused
 from hostagent.locations import Locations
 from hostagent.quadlet import PROFILE_LABEL
 from hostagent.revision import Image
-from hostagent.sizes import MIB
 
 TIMEOUT_S = 120
 # Unpacking a large layer reports no progress.

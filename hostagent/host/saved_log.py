@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from hostagent.codec import encoding_of
+from hostagent.base.codec import encoding_of
+from hostagent.base.sizes import GIB, KIB
 from hostagent.findings import Invalid
-from hostagent.sizes import GIB, KIB
 
 MAX_CHARACTERS = GIB
 MAX_LINE_CHARACTERS = 64 * KIB

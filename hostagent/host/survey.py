@@ -13,7 +13,7 @@ from pathlib import Path
 
 from hostagent.findings import Failure, Finding
 from hostagent.host.disk import free_bytes
-from hostagent.host.nvml import Nvml
+from hostagent.host.gpu.nvml import Nvml
 from hostagent.host.podman import ContainerSummary, Podman
 from hostagent.host.unit_files import find_generator
 from hostagent.locations import Locations

@@ -8,13 +8,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hostagent import first_steps
 from hostagent.config import document, values
 from hostagent.config.folder import load_host
 from hostagent.config.host import Host
 from hostagent.findings import Finding, Invalid, has_error
-from hostagent.host.nvml import Nvml
-from hostagent.importing import draft, inspected, sources
+from hostagent.host.gpu.nvml import Nvml
+from hostagent.importing import draft, first_steps, inspected, sources
 from hostagent.importing.launch import Launch, noted
 from hostagent.importing.translate import translate
 from hostagent.locations import Locations

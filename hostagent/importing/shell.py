@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from hostagent.base.sizes import MIB
 from hostagent.findings import Invalid
 from hostagent.importing.launch import gap
-from hostagent.sizes import MIB
 
 MAX_EXPANDED_CHARACTERS = 2 * MIB
 MAX_DEPTH = 8

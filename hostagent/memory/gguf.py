@@ -6,8 +6,8 @@ import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hostagent.base.sizes import MIB
 from hostagent.memory.shape import MAX_LAYERS, Readable, damaged, not_understood, refuse_lfs_pointer
-from hostagent.sizes import MIB
 
 # The largest tokenizers take about 16 MiB, and the largest models have a few thousand tensors.
 MAX_HEADER_BYTES = 64 * MIB

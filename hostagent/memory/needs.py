@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
+from hostagent.base.sizes import GIB, MIB
 from hostagent.config.values import Share
 from hostagent.findings import Finding
-from hostagent.sizes import GIB, MIB
 
 Source = Literal["measured", "estimated", "declared"]
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from hostagent.base.sizes import MIB
 from hostagent.memory.shape import Readable, damaged, refuse_lfs_pointer
-from hostagent.sizes import MIB
 
 # The largest real headers and indexes, of models with hundreds of experts, take under half of this.
 MAX_JSON_BYTES = 128 * MIB

@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from hostagent.base.sizes import format_bytes
 from hostagent.findings import Finding, has_error
 from hostagent.memory.budget import ROUNDING_BYTES, Budget, Ledger
 from hostagent.memory.cards import Card
 from hostagent.memory.demand import Demand
 from hostagent.memory.needs import Need, Remedy
-from hostagent.sizes import format_bytes
 
 HIGHEST_USEFUL_FRACTION = 0.97
 

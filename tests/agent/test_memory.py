@@ -6,13 +6,14 @@ from dataclasses import replace
 
 import pytest
 
-from hostagent.agent import memory_check, status
+from hostagent.agent.api import status
 from hostagent.agent.progress import Progress
+from hostagent.agent.watch import memory_check
 from hostagent.agent.watch.watcher import Watcher
-from hostagent.host import nvml
+from hostagent.base.sizes import GIB, MIB
+from hostagent.host.gpu import nvml
 from hostagent.host.unit_state import UnitState
 from hostagent.memory.cards import Process
-from hostagent.sizes import GIB, MIB
 from tests import samples
 from tests.checkpoints import known_model, write_checkpoint
 from tests.machine.vm import free_port

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from hostagent.agent import metrics
+from hostagent.agent.api import metrics
 from hostagent.agent.upkeep import Upkeep
+from hostagent.base.sizes import MIB
 from hostagent.bench.results import Point, Result
-from hostagent.sizes import MIB
 from tests import samples
 from tests.machine import programs
 from tests.machine.cache import CHECKOUT

@@ -3,9 +3,9 @@ from concurrent.futures import Future
 
 import pytest
 
-from hostagent.agent.operations import SwitchRequest
 from hostagent.agent.progress import Progress
-from hostagent.agent.switch import DISRUPTIVE_STEPS
+from hostagent.agent.switch.operations import SwitchRequest
+from hostagent.agent.switch.transaction import DISRUPTIVE_STEPS
 from hostagent.findings import Failure, Refused
 from hostagent.host import unit_files
 from tests import samples

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from hostagent.sizes import GIB, MIB
+from hostagent.base.sizes import GIB, MIB
 from tests.running import llama_server
 from tests.samples import codes
 

@@ -4,13 +4,13 @@ from dataclasses import replace
 import pytest
 
 from hostagent import locations
+from hostagent.base.sizes import GIB
 from hostagent.doctor.checks import Checkup
 from hostagent.findings import Finding
 from hostagent.host.podman import ContainerSummary
 from hostagent.host.survey import Survey
 from hostagent.memory.cards import Card, Reading
 from hostagent.runtimes import load_configuration
-from hostagent.sizes import GIB
 from tests import samples
 from tests.machine.vm import free_port
 

@@ -1,8 +1,8 @@
 import yaml
 
 from hostagent.exporting import endpoints, litellm
-from hostagent.records import Key
 from hostagent.runtimes import load_configuration
+from hostagent.state.records import Key
 from tests import samples
 
 PROFILES = {

@@ -14,9 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hostagent.agent import status, switch
-from hostagent.agent.operations import SwitchRequest
+from hostagent.agent.api import status
 from hostagent.agent.progress import Progress
+from hostagent.agent.switch import transaction as switch
+from hostagent.agent.switch.operations import SwitchRequest
 from hostagent.agent.upgrade.operations import UpgradeRequest, Upgrades
 from hostagent.findings import Failure
 from tests import samples

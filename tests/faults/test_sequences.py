@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from hostagent.agent.operations import SwitchRequest
 from hostagent.agent.progress import Progress
+from hostagent.agent.switch.operations import SwitchRequest
 from hostagent.findings import Failure
 from hostagent.quadlet import revision_id, unit_name
 from tests import samples

@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 
-from hostagent.agent.operations import SwitchRequest
 from hostagent.agent.progress import Progress
+from hostagent.agent.switch.operations import SwitchRequest
 from hostagent.findings import Failure
 from hostagent.host.podman import ContainerSummary
 from tests import samples

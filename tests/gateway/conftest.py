@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from hostagent.agent.api import wake_server
-from hostagent.agent.gateways.on_demand import OnDemand
+from hostagent.agent.api.routes import wake_server
+from hostagent.agent.gateway_control.on_demand import OnDemand
 from tests import samples
 from tests.gateway_process import gateway_process
 from tests.simulated_host import SimulatedHost

@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from hostagent.agent.operations import SwitchRequest
 from hostagent.agent.progress import Progress
+from hostagent.agent.switch.operations import SwitchRequest
 from hostagent.findings import Refused
-from hostagent.records import Switch
+from hostagent.state.records import Switch
 from tests import samples
 from tests.gateway_process import gateway_process
 from tests.machine.vm import free_port

@@ -1,6 +1,6 @@
 import yaml
 
-from hostagent.host import cdi
+from hostagent.host.gpu import cdi
 from tests.samples import codes
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
+from hostagent.base.sizes import MIB
 from hostagent.config.profile import ModelReference
 from hostagent.findings import Refused
 from hostagent.host.hub import Hub, Unreachable
-from hostagent.sizes import MIB
 from tests.machine.smollm import REPOSITORY
 from tests.samples import codes
 

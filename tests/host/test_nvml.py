@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from hostagent.host.nvml import Nvml, Xid
-from hostagent.sizes import MIB
+from hostagent.base.sizes import MIB
+from hostagent.host.gpu.nvml import Nvml, Xid
 from tests.standins import nvml as standin
 
 L4 = "gpu 23034 558"

@@ -7,7 +7,7 @@ from pathlib import Path
 sys.path.insert(0, "/usr/lib64/hostagent")
 
 from hostagent.cli import main
-from hostagent.store import Store
+from hostagent.state.store import Store
 
 
 def pausing(record):

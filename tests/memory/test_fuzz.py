@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import pytest
 
+from hostagent.base.sizes import GIB
 from hostagent.findings import Failure
 from hostagent.memory import checkpoint_shape, gguf_shape
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.base import Release, Workload
-from hostagent.sizes import GIB
 from tests.checkpoints import known_model, safetensors_header
 from tests.machine.tiny import ARCHITECTURES, write_tiny
 

@@ -5,7 +5,7 @@ import shutil
 import gguf
 import pytest
 
-from hostagent.sizes import GIB, MIB
+from hostagent.base.sizes import GIB, MIB
 from tests.checkpoints import known_model, write_checkpoint
 from tests.machine.cache import CHECKOUT
 from tests.machine.smollm import finish

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from hostagent.sizes import GIB, KIB, MIB
+from hostagent.base.sizes import GIB, KIB, MIB
 from tests.checkpoints import known_model, safetensors_header, write_checkpoint
 from tests.machine.tiny import write_tiny
 from tests.samples import LLAMA, VLLM, codes, write

@@ -11,12 +11,13 @@ from pathlib import Path
 
 import pytest
 
-from hostagent import codec, revision
+from hostagent import revision
+from hostagent.base import codec
 from hostagent.bench import results
 from hostagent.bench.quality.scoring import Quality
 from hostagent.memory.cards import Reading
 from hostagent.runtimes import load_configuration
-from hostagent.store import Store
+from hostagent.state.store import Store
 from tests.machine.cache import CHECKOUT
 from tests.releases import python_names
 from tests.releases.record import use

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hostagent import offline
+from hostagent.cli import offline
 from hostagent.locations import of_user
 from hostagent.revision import Image
 from hostagent.runtimes import RUNTIMES

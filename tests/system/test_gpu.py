@@ -2,7 +2,7 @@
 
 import pytest
 
-from hostagent.sizes import GIB, MIB
+from hostagent.base.sizes import GIB, MIB
 from tests.machine.gpu import CARD, vllm
 from tests.machine.operator import llama
 from tests.samples import codes

@@ -5,10 +5,9 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hostagent import examining
-from hostagent.agent import start_facts
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Cancelled, Progress
+from hostagent.agent.watch import start_facts
 from hostagent.bench import probes
 from hostagent.bench.endpoint import Endpoint, RequestFailed
 from hostagent.bench.quality import tasks
@@ -16,13 +15,14 @@ from hostagent.bench.quality.scoring import Quality
 from hostagent.bench.results import Result
 from hostagent.bench.sweep import Settings, Sweep
 from hostagent.config.profile import UpgradeSettings
+from hostagent.host import examining
 from hostagent.host.server import possible_tasks
 from hostagent.memory import cards
 from hostagent.planning.planner import Planner, measurement_key
 from hostagent.planning.shapes import Shapes
 from hostagent.quadlet import unit_name
-from hostagent.records import Baseline
 from hostagent.revision import Revision
+from hostagent.state.records import Baseline
 
 
 class Measurer:

@@ -7,10 +7,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from hostagent.agent import retention
-from hostagent.agent.operations import Operations, Request, Result
 from hostagent.agent.progress import Progress, as_failure
-from hostagent.agent.resolve import Resolver
+from hostagent.agent.switch import retention
+from hostagent.agent.switch.operations import Operations, Request, Result
+from hostagent.agent.switch.resolve import Resolver
 from hostagent.agent.upgrade import prune
 from hostagent.agent.upgrade.measuring import Measurer
 from hostagent.agent.upgrade.upgrade import Upgrade
@@ -22,9 +22,9 @@ from hostagent.config.values import MAX_TOKENS
 from hostagent.exits import Exit
 from hostagent.findings import Failure, Finding, Refused
 from hostagent.host import notify
-from hostagent.records import Switch
 from hostagent.revision import Revision
 from hostagent.runtimes import vary_profile
+from hostagent.state.records import Switch
 
 MAX_VALUES = 16
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from hostagent.agent import retention
 from hostagent.agent.parts import Parts
-from hostagent.records import Fetched
+from hostagent.agent.switch import retention
+from hostagent.state.records import Fetched
 
 
 def unneeded(parts: Parts) -> list[Fetched]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Progress
-from hostagent.agent.switch import StartAgain
+from hostagent.agent.switch.transaction import StartAgain
 from hostagent.agent.upgrade import setup_checks
 from hostagent.agent.upgrade.measuring import Measurer, settings_key, sweep_settings
 from hostagent.bench import pooling
@@ -15,8 +15,8 @@ from hostagent.bench.quality import scoring
 from hostagent.bench.quality.scoring import Quality
 from hostagent.config.profile import UpgradeSettings
 from hostagent.findings import Failure, Finding, has_error
-from hostagent.records import Baseline
 from hostagent.revision import Revision
+from hostagent.state.records import Baseline
 
 UNSURE = "could-not-tell"
 

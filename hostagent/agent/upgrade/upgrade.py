@@ -4,19 +4,19 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
-from hostagent.agent import preflight
-from hostagent.agent.operations import Operations, Result, describe, report
 from hostagent.agent.progress import Progress
-from hostagent.agent.resolve import Resolver
+from hostagent.agent.switch import preflight
+from hostagent.agent.switch.operations import Operations, Result, describe, report
+from hostagent.agent.switch.resolve import Resolver
 from hostagent.agent.upgrade.measuring import Measurer, settings_key
 from hostagent.agent.upgrade.setup_checks import not_checked
 from hostagent.agent.upgrade.trial import UNSURE, Trial
 from hostagent.exits import Exit
 from hostagent.findings import Finding, Refused
-from hostagent.records import Baseline, Rejection, Switch, Upgraded
 from hostagent.revision import Image, Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.flags import Flags
+from hostagent.state.records import Baseline, Rejection, Switch, Upgraded
 
 
 class Upgrade:

@@ -3,21 +3,21 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from hostagent.agent.handover import is_off_its_gpus
+from hostagent.agent.switch.handover import is_off_its_gpus
 from hostagent.agent.watch.tracker import Sighting, Unsure
 from hostagent.agent.watch.trends import CRASH_WINDOW_S, GROWTH_STEP_S, GROWTH_STEPS, STALL_S
+from hostagent.base.sizes import MIB, format_bytes
 from hostagent.config.values import Share
 from hostagent.findings import Finding, Severity
-from hostagent.host.nvml import Xid
+from hostagent.host.gpu.nvml import Xid
 from hostagent.memory.budget import Budget
 from hostagent.memory.cards import Card, Reading
 from hostagent.memory.demand import Demand
 from hostagent.memory.verdict import describe, overclaim
-from hostagent.records import Baseline, Start
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.diagnosis import on_cpu
-from hostagent.sizes import MIB, format_bytes
+from hostagent.state.records import Baseline, Start
 
 # A desktop, or the driver's own bookkeeping, takes less.
 NOTICEABLE_BYTES = 256 * MIB

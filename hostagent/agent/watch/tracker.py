@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import structlog
 
 from hostagent.findings import Finding
-from hostagent.store import Store
+from hostagent.state.store import Store
 
 LOOKS_TO_CLEAR = 6
 

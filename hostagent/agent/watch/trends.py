@@ -3,7 +3,7 @@
 import itertools
 from collections import deque
 
-from hostagent.sizes import MIB
+from hostagent.base.sizes import MIB
 
 CRASH_WINDOW_S = 15 * 60
 GROWTH_STEP_S = 5 * 60

@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import structlog
 
-from hostagent.agent import memory_check, start_facts
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import as_failure
-from hostagent.agent.watch import rules
+from hostagent.agent.watch import memory_check, rules, start_facts
 from hostagent.agent.watch.tracker import Tracker
 from hostagent.agent.watch.trends import Trends
+from hostagent.base.sizes import MIB
 from hostagent.findings import Failure
 from hostagent.host.unit_state import UnitState
 from hostagent.memory import cards
@@ -23,11 +23,10 @@ from hostagent.memory.needs import Measurement
 from hostagent.planning.planner import Planner, measurement_key
 from hostagent.planning.shapes import Shapes
 from hostagent.quadlet import unit_name
-from hostagent.records import Baseline, Start
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.base import Release, Workload
-from hostagent.sizes import MIB
+from hostagent.state.records import Baseline, Start
 
 # Servers log each request, so a healthy one is asked less often than NVML is.
 LOOKS_PER_PROBE = 6

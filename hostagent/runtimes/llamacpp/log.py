@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from hostagent.base.sizes import MIB
 from hostagent.runtimes.base import LogMarks
 from hostagent.runtimes.causes import Cause
 from hostagent.runtimes.facts import Facts, last, matches
-from hostagent.sizes import MIB
 
 MARKS = LogMarks(
     own=(

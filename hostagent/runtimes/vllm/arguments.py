@@ -4,13 +4,13 @@ import math
 import re
 from collections.abc import Sequence
 
+from hostagent.base.sizes import GIB, format_bytes
 from hostagent.config.profile import Profile
 from hostagent.config.values import MAX_GPUS
 from hostagent.findings import Invalid
 from hostagent.runtimes.base import CACHE_FOLDER, Launch, Release, Surroundings, listen_on, served_name
 from hostagent.runtimes.flags import Flags, option
 from hostagent.runtimes.vllm import drafts
-from hostagent.sizes import GIB, format_bytes
 
 KEY_FLAGS = {
     "served_name": ("--served-model-name",),

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from hostagent.base.sizes import GIB
 from hostagent.runtimes.base import LogMarks
 from hostagent.runtimes.facts import Facts, last, matches
 from hostagent.runtimes.vllm import backends
 from hostagent.runtimes.vllm.causes import CAUSES as CAUSES
-from hostagent.sizes import GIB
 
 MARKS = LogMarks(
     own=(

@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from hostagent.base.sizes import GIB, MIB, format_bytes
 from hostagent.findings import Finding
 from hostagent.memory.needs import Allowance, Figure, Measurement, Need, Remedy, Sizing, cuda_context_bytes
 from hostagent.memory.shape import Shape
 from hostagent.runtimes.base import Workload
 from hostagent.runtimes.flags import Flags
-from hostagent.sizes import GIB, MIB, format_bytes
 
 # What an extensible cache always leaves free.
 EXTENSIBLE_MARGIN_BYTES = GIB

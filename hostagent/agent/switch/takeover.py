@@ -9,8 +9,8 @@ from hostagent.findings import Failure, Finding, Refused
 from hostagent.host import ports
 from hostagent.host.unit_state import ended
 from hostagent.quadlet import STOP_TIMEOUT_S
-from hostagent.records import Displaced
 from hostagent.revision import Revision, local_url
+from hostagent.state.records import Displaced
 
 POLL_S = 0.2
 

@@ -10,16 +10,17 @@ from dataclasses import asdict
 from typing import Any
 
 from hostagent import __version__
-from hostagent.agent import memory_check, status
-from hostagent.agent.gateways import keys
-from hostagent.agent.gateways.on_demand import OnDemand, StartRequest
-from hostagent.agent.gateways.publisher import share
-from hostagent.agent.operations import Operations, Request, Result, SwitchRequest, report
+from hostagent.agent.api import status
+from hostagent.agent.api.transport import Answer, Call, Routes, Server
+from hostagent.agent.gateway_control import keys
+from hostagent.agent.gateway_control.on_demand import OnDemand, StartRequest
+from hostagent.agent.gateway_control.publisher import share
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Event, Progress, as_failure
-from hostagent.agent.resolve import Resolver
-from hostagent.agent.transport import Answer, Call, Routes, Server
+from hostagent.agent.switch.operations import Operations, Request, Result, SwitchRequest, report
+from hostagent.agent.switch.resolve import Resolver
 from hostagent.agent.upgrade.operations import BenchRequest, QualityRequest, UpgradeRequest, Upgrades
+from hostagent.agent.watch import memory_check
 from hostagent.config.host import MAIN_GROUP
 from hostagent.exporting import endpoints, kserve
 from hostagent.findings import Invalid

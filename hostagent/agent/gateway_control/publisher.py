@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from hostagent.agent.gateways import tables
+from hostagent.agent.gateway_control import tables
 from hostagent.config.folder import Configuration
 from hostagent.config.host import Host
 from hostagent.findings import Failure

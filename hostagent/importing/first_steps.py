@@ -7,11 +7,11 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from hostagent.base.sizes import GIB
 from hostagent.config.host import Host
 from hostagent.config.names import is_yaml
 from hostagent.findings import Failure, Invalid, Refused, suggest
 from hostagent.memory.cards import Reading
-from hostagent.sizes import GIB
 
 TEMPLATE = """\
 # Every key is in docs/profiles.md. `hostagent check` shows any mistake.

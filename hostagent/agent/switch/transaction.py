@@ -12,20 +12,20 @@ from typing import Any
 
 import structlog
 
-from hostagent.agent import preflight, takeover
-from hostagent.agent.gateways.hold import Hold
-from hostagent.agent.handover import Handover, is_off_its_gpus, starting_neighbours
+from hostagent.agent.gateway_control.hold import Hold
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Cancelled, Progress, as_failure
+from hostagent.agent.switch import preflight, takeover
+from hostagent.agent.switch.handover import Handover, is_off_its_gpus, starting_neighbours
 from hostagent.agent.units import STOP_DEADLINE_S
 from hostagent.findings import Failure, Finding
 from hostagent.host import page_cache
 from hostagent.host.unit_state import UnitState, ended
 from hostagent.quadlet import unit_name
-from hostagent.records import Outcome, Switch
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.diagnosis import diagnose, on_cpu
+from hostagent.state.records import Outcome, Switch
 
 # Until one of these steps has been recorded, what ran before is untouched.
 DISRUPTIVE_STEPS = ("stop", "release", "start", "verify", "trial", "commit", "undo")

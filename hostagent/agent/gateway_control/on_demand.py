@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import structlog
 
-from hostagent.agent.operations import Operations, Result
 from hostagent.agent.progress import Progress, as_failure
-from hostagent.agent.resolve import Resolver, require_intact
-from hostagent.codec import Strict
+from hostagent.agent.switch.operations import Operations, Result
+from hostagent.agent.switch.resolve import Resolver, require_intact
+from hostagent.base.codec import Strict
 from hostagent.findings import Finding, Refused
 from hostagent.quadlet import unit_name
-from hostagent.records import Switch
 from hostagent.revision import Revision
+from hostagent.state.records import Switch
 
 LOOK_INTERVAL_S = 2
 FIRST_BACKOFF_S, MAX_BACKOFF_S = 10, 600

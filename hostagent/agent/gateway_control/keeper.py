@@ -6,9 +6,9 @@ import ssl
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from hostagent.agent.gateways.hold import Hold
-from hostagent.agent.gateways.publisher import Publisher, group_id
-from hostagent.agent.gateways.sockets import GatewayUnits
+from hostagent.agent.gateway_control.hold import Hold
+from hostagent.agent.gateway_control.publisher import Publisher, group_id
+from hostagent.agent.gateway_control.sockets import GatewayUnits
 from hostagent.config.folder import Configuration
 from hostagent.config.host import Host
 from hostagent.findings import Failure, Finding

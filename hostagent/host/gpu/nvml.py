@@ -18,7 +18,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import pynvml
 
 from hostagent.findings import Finding
-from hostagent.host.kernel_log import KernelLog
+from hostagent.host.gpu.kernel_log import KernelLog
 from hostagent.memory.cards import Card, Process, Reading
 
 TIMEOUT_S = 5

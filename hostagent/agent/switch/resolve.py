@@ -3,18 +3,17 @@
 from dataclasses import replace
 
 from hostagent import revision as revisions
-from hostagent import weights
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Progress
 from hostagent.config.folder import Configuration
 from hostagent.config.profile import ModelReference
 from hostagent.findings import Finding, Refused
-from hostagent.host import holds, model_files
+from hostagent.host import holds, model_files, weights
 from hostagent.memory.traits import Traits
-from hostagent.records import Fetched
 from hostagent.revision import Image, Model, Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.base import Release
+from hostagent.state.records import Fetched
 
 
 class Resolver:

@@ -5,19 +5,19 @@ import time
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from hostagent.agent import preflight, takeover
-from hostagent.agent.gateways.hold import Hold
-from hostagent.agent.lock import HostLock
+from hostagent.agent.gateway_control.hold import Hold
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Progress
-from hostagent.agent.resolve import Resolver, require_intact
-from hostagent.agent.switch import Resolve, Transaction, Trial
-from hostagent.codec import Strict
+from hostagent.agent.switch import preflight, takeover
+from hostagent.agent.switch.lock import HostLock
+from hostagent.agent.switch.resolve import Resolver, require_intact
+from hostagent.agent.switch.transaction import Resolve, Transaction, Trial
+from hostagent.base.codec import Strict
 from hostagent.config.host import MAIN_GROUP, require_group
 from hostagent.exits import Exit
 from hostagent.findings import Failure, Finding, Invalid, Refused
-from hostagent.records import Displaced, Outcome, Switch
 from hostagent.revision import Revision
+from hostagent.state.records import Displaced, Outcome, Switch
 
 Result = dict[str, Any]
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from hostagent import codec
+from hostagent.base import codec
 from hostagent.bench.results import Result
 from hostagent.config.profile import ModelReference
-from hostagent.database import Database
 from hostagent.findings import Finding
 from hostagent.memory.needs import Measurement
-from hostagent.records import Baseline, Episode, Fetched, Key, Rejection, Start, Switch, Upgraded
 from hostagent.revision import Model, Revision
 from hostagent.runtimes.base import Release
+from hostagent.state.database import Database
+from hostagent.state.records import Baseline, Episode, Fetched, Key, Rejection, Start, Switch, Upgraded
 
 KEPT_SWITCHES = 5000
 KEPT_EPISODES = 5000

@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from hostagent.agent import memory_check
 from hostagent.agent.parts import Parts
-from hostagent.agent.resolve import lost_weights
+from hostagent.agent.switch.resolve import lost_weights
+from hostagent.agent.watch import memory_check
+from hostagent.base.sizes import MIB, format_bytes
 from hostagent.findings import Finding, Refused, has_error
-from hostagent.host import cdi, ports
+from hostagent.host import ports
 from hostagent.host.disk import free_bytes
+from hostagent.host.gpu import cdi
 from hostagent.host.podman import ContainerSummary
-from hostagent.records import Displaced
 from hostagent.revision import Revision, socket_address
-from hostagent.sizes import MIB, format_bytes
+from hostagent.state.records import Displaced
 
 # Enough for the database, a unit and a container's writable layer, twice: a rollback needs them too.
 MIN_FREE_BYTES = 128 * MIB

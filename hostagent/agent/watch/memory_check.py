@@ -14,8 +14,8 @@ from hostagent.memory.verdict import judge
 from hostagent.planning import report
 from hostagent.planning.planner import Planner
 from hostagent.planning.shapes import Shapes
-from hostagent.records import Displaced
 from hostagent.revision import Revision
+from hostagent.state.records import Displaced
 
 
 def plan(parts: Parts, only: str | None, is_declared: bool) -> dict[str, Any]:

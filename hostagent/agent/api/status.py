@@ -5,16 +5,16 @@ from dataclasses import asdict
 from typing import Any
 
 from hostagent import revision as revisions
-from hostagent.agent import memory_check
-from hostagent.agent.gateways.sockets import GatewayUnits
-from hostagent.agent.operations import describe
+from hostagent.agent.gateway_control.sockets import GatewayUnits
 from hostagent.agent.parts import Parts
+from hostagent.agent.switch.operations import describe
+from hostagent.agent.watch import memory_check
 from hostagent.config.folder import Configuration
 from hostagent.config.host import MAIN_GROUP
 from hostagent.findings import Finding, Invalid
 from hostagent.gateway.table import Traffic
 from hostagent.host.unit_state import UnitState
-from hostagent.listing import list_profiles
+from hostagent.planning.listing import list_profiles
 from hostagent.planning.planner import Planner
 from hostagent.planning.report import gpus_in_use
 from hostagent.planning.shapes import Shapes

@@ -4,14 +4,14 @@ import secrets
 import time
 from dataclasses import asdict, dataclass, replace
 
-from hostagent.agent.operations import Result
 from hostagent.agent.parts import Parts
-from hostagent.codec import Strict
+from hostagent.agent.switch.operations import Result
+from hostagent.base.codec import Strict
 from hostagent.config import values
 from hostagent.config.host import require_group
 from hostagent.findings import Finding, Invalid, Refused, suggest
 from hostagent.gateway.table import key_hash
-from hostagent.records import Key
+from hostagent.state.records import Key
 
 MAX_KEYS = 10_000
 

@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable, Iterator
 
 from hostagent.agent.parts import Parts
+from hostagent.base.sizes import MIB, format_bytes
 from hostagent.findings import Finding
 from hostagent.memory import cards
 from hostagent.memory.cards import Card
 from hostagent.quadlet import may_share_gpu
 from hostagent.revision import Revision
-from hostagent.sizes import MIB, format_bytes
 
 POLL_S = 0.05
 # The driver's own use drifts by less than this.

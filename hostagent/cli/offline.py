@@ -67,6 +67,6 @@ def diagnose(source: Path | BinaryIO) -> dict[str, Any]:
 
 
 def _read_gpus() -> Reading:
-    from hostagent.host.nvml import Nvml
+    from hostagent.host.gpu.nvml import Nvml
 
     return Nvml().read()

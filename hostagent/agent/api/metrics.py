@@ -11,12 +11,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from hostagent import __version__
-from hostagent.agent import status
-from hostagent.agent.gateways.sockets import GatewayUnits
+from hostagent.agent.api import status
+from hostagent.agent.gateway_control.sockets import GatewayUnits
 from hostagent.agent.parts import Parts
 from hostagent.config.host import Metrics
-from hostagent.records import Kind, Outcome
-from hostagent.store import KEPT_SWITCHES
+from hostagent.state.records import Kind, Outcome
+from hostagent.state.store import KEPT_SWITCHES
 
 GAUGES = {
     "build_info": "hostagent's version.",

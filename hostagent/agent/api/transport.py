@@ -17,8 +17,9 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from pydantic import ValidationError
 
-from hostagent import __version__, codec
+from hostagent import __version__
 from hostagent.agent.progress import Event, as_failure
+from hostagent.base import codec
 from hostagent.exits import Exit
 from hostagent.findings import Invalid, Refused
 

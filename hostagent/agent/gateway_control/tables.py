@@ -8,10 +8,10 @@ from hostagent.config.gateway import Gateway
 from hostagent.config.names import ACTIVE
 from hostagent.findings import Failure
 from hostagent.gateway.table import Rules, Server, Table
-from hostagent.records import Key
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.base import served_name
+from hostagent.state.records import Key
 
 
 def rules(configuration: Configuration, group: str, earlier: Rules | None) -> Rules:

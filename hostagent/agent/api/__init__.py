@@ -1,0 +1,1 @@
+"""The daemon's sockets: routes, transport, status and metrics."""

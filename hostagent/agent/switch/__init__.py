@@ -1,0 +1,1 @@
+"""The one transaction, and what leads to it."""

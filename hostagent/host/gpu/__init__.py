@@ -1,0 +1,1 @@
+"""NVML, CDI and what the driver logs."""

@@ -1,0 +1,1 @@
+"""The database, its records and their recovery."""
