@@ -1,6 +1,9 @@
 """Sends a request to its server, once, and passes the answer back as it comes."""
 
 import asyncio
+import socket
+import struct
+from collections.abc import AsyncIterator, Sequence
 
 import aiohttp
 from aiohttp import web
@@ -15,6 +18,10 @@ CONNECT_S = 10
 STALL_S = 60
 # Too little to fill an empty buffer.
 TOKEN_BYTES = 4096
+# A transport copies whatever its socket doesn't take at once, so a large body is handed over in parts.
+PART_BYTES = 2**16
+
+Pieces = Sequence[bytes | bytearray | memoryview]
 
 _HOP_BY_HOP = {
     "connection",
@@ -49,16 +56,22 @@ class Forwarder:
         await self._session.close()
 
     async def send(
-        self, request: web.BaseRequest, content: bytes | bytearray, server: Server, swaps_key: bool
+        self, request: web.BaseRequest, content: bytes | bytearray | Pieces, server: Server, swaps_key: bool
     ) -> aiohttp.ClientResponse:
         dropped = _HOP_BY_HOP | {"content-length", "expect"} | (_KEY_HEADERS if swaps_key else set())
-        headers = CIMultiDict(it for it in request.headers.items() if it[0].lower() not in dropped)
+        headers = CIMultiDict(
+            header for header in request.headers.items() if header[0].lower() not in dropped
+        )
         if swaps_key and server.api_key:
             headers["Authorization"] = f"Bearer {server.api_key}"
+        pieces = [content] if isinstance(content, bytes | bytearray) else content
+        if size_bytes := sum(map(len, pieces)):
+            headers["Content-Length"] = str(size_bytes)
+        data = _parts(pieces) if size_bytes > PART_BYTES else b"".join(pieces) or None
         url = URL(f"http://127.0.0.1:{server.port}{request.rel_url.raw_path_qs}", encoded=True)
         try:
             return await self._session.request(
-                request.method, url, headers=headers, data=content or None, allow_redirects=False
+                request.method, url, headers=headers, data=data, allow_redirects=False
             )
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise NeverSent from error
@@ -70,7 +83,9 @@ async def relay(
     request: web.BaseRequest, answer: aiohttp.ClientResponse, response: web.StreamResponse
 ) -> bool:
     """Whether all of it was passed on. Leaving closes the server's connection, which cancels its work."""
-    response.headers.extend(it for it in answer.headers.items() if it[0].lower() not in _HOP_BY_HOP)
+    response.headers.extend(
+        header for header in answer.headers.items() if header[0].lower() not in _HOP_BY_HOP
+    )
     transport = request.transport
     try:
         await response.prepare(request)
@@ -83,12 +98,27 @@ async def relay(
         await asyncio.wait_for(response.write_eof(), STALL_S)
     except (aiohttp.ClientError, OSError):
         # Without the closing chunk, no client can take half an answer for a whole one.
-        if transport:
+        if transport and not transport.is_closing():
+            if request.version < aiohttp.HttpVersion11:
+                # HTTP/1.0 has no chunks, and would take an orderly close for the end.
+                at_once = struct.pack("ii", 1, 0)
+                transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, at_once)
             transport.abort()
         return False
     finally:
         answer.close()
     return True
+
+
+def drop_stalled_clients(listener: socket.socket) -> None:
+    """A slow stream takes minutes to fill our own buffers, but the kernel sees when a client's is full."""
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(STALL_S * 1000))
+
+
+async def _parts(pieces: Pieces) -> AsyncIterator[bytes]:
+    for piece in pieces:
+        for start in range(0, len(piece), PART_BYTES):
+            yield bytes(piece[start : start + PART_BYTES])
 
 
 async def _once(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:

@@ -14,7 +14,7 @@ from hostagent.gateway import body as bodies
 from hostagent.gateway import names, waking
 from hostagent.gateway.body import Body
 from hostagent.gateway.door import Door, installed_ns
-from hostagent.gateway.forwarding import Forwarder, NeverSent, relay
+from hostagent.gateway.forwarding import Forwarder, NeverSent, Pieces, relay
 from hostagent.gateway.lane import GRACE_S, Lane
 from hostagent.gateway.names import Wish
 from hostagent.gateway.refusal import Refusal
@@ -23,6 +23,7 @@ from hostagent.gateway.table import Server, Table, Traffic, key_hash
 from hostagent.locations import Locations
 
 BODY_TIMEOUT_S = 120
+HEALTH_S = 10
 RECONNECT_S = 0.2
 
 
@@ -84,6 +85,8 @@ class Front:
                 lane, server = await self._enter(table, body, deadline)
                 with contextlib.ExitStack() as attempt, contextlib.suppress(NeverSent):
                     attempt.callback(lane.leave)
+                    # The key may have been revoked while the request waited.
+                    _require_key(self._lane(self._group).table, request)
                     answer = await self._forwarder.send(request, _for(server, body), server, table.needs_key)
                     until_answered.enter_context(attempt.pop_all())
                     return server, answer
@@ -114,8 +117,9 @@ class Front:
             # A load balancer must keep sending what the gateway is there to hold.
             return self._ending(web.json_response({"status": "switching"}))
         if server := lane.serving():
-            with contextlib.suppress(NeverSent):
-                answer = await self._forwarder.send(request, b"", server, table.needs_key)
+            with contextlib.suppress(NeverSent, TimeoutError):
+                async with asyncio.timeout(HEALTH_S if route is Route.HEALTH else None):
+                    answer = await self._forwarder.send(request, b"", server, table.needs_key)
                 await relay(
                     request, answer, response := self._ending(web.StreamResponse(status=answer.status))
                 )
@@ -187,9 +191,9 @@ def _require_key(table: Table, request: web.BaseRequest) -> None:
         )
 
 
-def _for(server: Server, body: Body) -> bytes | bytearray:
+def _for(server: Server, body: Body) -> Pieces:
     is_understood = not body.model or not server.served_names or body.model in server.served_names
-    return body.content if is_understood else body.naming(server.served_names[0])
+    return [body.content] if is_understood else body.pieces_naming(server.served_names[0])
 
 
 def _models(table: Table, serving: Server | None, only: str) -> web.Response:

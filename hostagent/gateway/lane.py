@@ -124,12 +124,19 @@ class Lane:
         now, is_held = time.monotonic(), self.hold_reason()
         table, started = self.table, dict(self._door.started())
         serving = _answering(table, started)
-        is_starting = not serving and any(it.profile in started for it in table.servers)
+        own = [server for server in table.servers if server.profile in started]
+        hung = next((server.profile for server in own if server.is_hung), None)
+        is_starting = bool(own and not serving and not hung)
         next_profile = None
         for waiter in list(self._waiters):
             wanted = waiter.wish or ((table.usual,) if table.usual else ())
             if is_held or is_starting:
                 waiter.hopeful_at = now
+            elif hung:
+                # The daemon may be about to restart it.
+                if now - waiter.hopeful_at > GRACE_S:
+                    message = f"{hung} has stopped answering. See `hostagent status`."
+                    self._settle(waiter, Refusal(503, "not_answering", message, 30))
             elif names.suits(serving, waiter.wish):
                 if server := self._try_entering(waiter.wish):
                     self._settle(waiter, server)
@@ -168,4 +175,6 @@ class Lane:
 
 def _answering(table: Table, started: Mapping[str, Iterable[str]]) -> Server | None:
     answering = {revision for revisions in started.values() for revision in revisions}
-    return next((it for it in table.servers if it.revision in answering), None)
+    return next(
+        (server for server in table.servers if server.revision in answering and not server.is_hung), None
+    )

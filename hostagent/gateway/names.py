@@ -17,13 +17,13 @@ def wishes(table: Table, name: str | None, serving: Server | None) -> list[Wish]
     if name is None:
         return [()]
     if name not in table.rules.aliases:
-        if named := [it.profile for it in table.servers if it.profile == name]:
+        if named := [server.profile for server in table.servers if server.profile == name]:
             # Another profile may serve under this one's name.
             return [tuple(dict.fromkeys([*named, *_serving_as(table, name)]))]
         if alike := _serving_as(table, name):
-            return [tuple(sorted(alike, key=lambda it: it != table.usual))]
+            return [tuple(sorted(alike, key=lambda profile: profile != table.usual))]
         judges_itself = any(
-            not it.served_names for it in table.servers if it.profile == _active(table, serving)
+            not server.served_names for server in table.servers if server.profile == _active(table, serving)
         )
         if ANY_OTHER_NAME not in table.rules.aliases and not (name == ACTIVE or judges_itself):
             raise unknown(table, f"There is no model {name!r}.", serving)
@@ -34,14 +34,18 @@ def wishes(table: Table, name: str | None, serving: Server | None) -> list[Wish]
 def offered(table: Table, serving: Server | None) -> dict[str, Server]:
     """What can be asked for, beginning with the active model's own name."""
     active = _active(table, serving)
-    servers = {it.profile: it for it in table.servers if it.profile == active or table.may_start(it.profile)}
+    servers = {
+        server.profile: server
+        for server in table.servers
+        if server.profile == active or table.may_start(server.profile)
+    }
     servers |= {serving.profile: serving} if serving else {}
     names: dict[str, Server] = {}
-    for server in sorted(servers.values(), key=lambda it: it.profile != active):
+    for server in sorted(servers.values(), key=lambda server: server.profile != active):
         names |= {name: server for name in (*server.served_names, server.profile) if name not in names}
     for alias, chain in {ACTIVE: (ACTIVE,), **table.rules.aliases}.items():
         meant = [servers.get((active or "") if profile == ACTIVE else profile) for profile in chain]
-        meant += [Server(it, None, (), 0) for it in chain if it in table.rules.other_groups]
+        meant += [Server(profile, None, (), 0) for profile in chain if profile in table.rules.other_groups]
         if alias != ANY_OTHER_NAME and (first := next(filter(None, meant), None)):
             names[alias] = first
     return names
@@ -53,7 +57,7 @@ def unknown(table: Table, message: str, serving: Server | None) -> Refusal:
 
 
 def _serving_as(table: Table, name: str) -> list[str]:
-    return list(dict.fromkeys(it.profile for it in table.servers if name in it.served_names))
+    return list(dict.fromkeys(server.profile for server in table.servers if name in server.served_names))
 
 
 def _active(table: Table, serving: Server | None) -> str | None:

@@ -40,5 +40,5 @@ def route_of(method: str, raw_path: str, extra_paths: Sequence[str]) -> Route | 
         if pattern.fullmatch(f"{method} {raw_path}"):
             return route
     is_plain = not re.search(r"%|\\|//|/\.", raw_path)
-    is_extra = any(raw_path == it or raw_path.startswith(it.rstrip("/") + "/") for it in extra_paths)
+    is_extra = any(raw_path == extra or raw_path.startswith(extra.rstrip("/") + "/") for extra in extra_paths)
     return Route.EXTRA if is_plain and is_extra else None

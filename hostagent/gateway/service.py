@@ -20,6 +20,7 @@ from aiohttp.web_protocol import RequestHandler
 
 from hostagent.findings import Invalid
 from hostagent.gateway.door import Door
+from hostagent.gateway.forwarding import drop_stalled_clients
 from hostagent.gateway.front import Front
 from hostagent.host.service import Service
 from hostagent.locations import Locations
@@ -27,6 +28,8 @@ from hostagent.locations import Locations
 MAX_CONNECTIONS = 8192
 # For a new connection to send its headers, and for a used one to send the next.
 HEADERS_S, KEEP_ALIVE_S = 30, 75
+# A client that was refused may read the answer only once it has sent all of its body.
+LINGER_S = 60
 TICK_S = 1
 SUCCESSION = "HOSTAGENT_SUCCESSION"
 
@@ -49,7 +52,8 @@ class _Terse(logging.Handler):
         error = record.exc_info[1] if record.exc_info else None
         if error and not isinstance(error, HttpProcessingError):
             places = (
-                f"{Path(it.filename).name}:{it.lineno}" for it in traceback.extract_tb(error.__traceback__)
+                f"{Path(frame.filename).name}:{frame.lineno}"
+                for frame in traceback.extract_tb(error.__traceback__)
             )
             print(f"<3>internal error: {type(error).__name__} at {' '.join(places)}", flush=True)
 
@@ -65,8 +69,13 @@ class _Gateway:
     async def serve(self, predecessor: int) -> None:
         loop, self._front = asyncio.get_running_loop(), Front(self._locations, self._group)
         server = web.Server(
-            self._handle, handler_cancellation=True, access_log=None, auto_decompress=False, lingering_time=2
+            self._handle,
+            handler_cancellation=True,
+            access_log=None,
+            auto_decompress=False,
+            lingering_time=LINGER_S,
         )
+        drop_stalled_clients(self._listener)
         self._listening = await loop.create_server(server, sock=self._listener, ssl=_tls(), backlog=4096)
         loop.add_signal_handler(signal.SIGHUP, self._start_successor)
         loop.add_signal_handler(signal.SIGUSR1, self._retire, False)
@@ -96,8 +105,13 @@ class _Gateway:
 
     def _close_idle(self, connections: list[RequestHandler]) -> None:
         now = time.monotonic()
-        self._deadlines = {it: self._deadlines.get(it, now + HEADERS_S) for it in connections}
-        idle = sorted((it for it in connections if it not in self._handling), key=self._deadlines.__getitem__)
+        self._deadlines = {
+            connection: self._deadlines.get(connection, now + HEADERS_S) for connection in connections
+        }
+        idle = sorted(
+            (connection for connection in connections if connection not in self._handling),
+            key=self._deadlines.__getitem__,
+        )
         for position, connection in enumerate(idle):
             is_surplus = position < len(connections) - MAX_CONNECTIONS
             if connection.transport and (is_surplus or self._deadlines[connection] < now):

@@ -14,6 +14,9 @@ class Server:
     port: int
     context: int | None = None
     api_key: str | None = field(default=None, repr=False)
+    invocation: str | None = None
+    """The run of its unit for which `api_key` was read."""
+    is_hung: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Table:
         return (
             is_allowed
             and profile not in self.rules.barred
-            and any(it.profile == profile for it in self.servers)
+            and any(server.profile == profile for server in self.servers)
         )
 
 

@@ -30,5 +30,5 @@ async def start(socket: Path, profile: str) -> None:
         except (aiohttp.ClientError, ValueError):
             # The next daemon finishes or undoes the start.
             return
-    if errors := [it["message"] for it in answer["findings"] if it["severity"] == "error"]:
+    if errors := [finding["message"] for finding in answer["findings"] if finding["severity"] == "error"]:
         raise Refusal(503, "start_failed", " ".join(errors), answer.get("retry_s", 30))
