@@ -1,3 +1,9 @@
 """Runs the language-model servers of one GPU host."""
 
+import sys
+
+from hostagent.moved import OldPaths
+
 __version__ = "0.2.1"
+
+sys.meta_path.append(OldPaths())

@@ -13,6 +13,7 @@ from hostagent.base import codec
 from hostagent.config.host import Host
 from hostagent.config.profile import ModelReference, Mount, Profile
 from hostagent.config.values import Share
+from hostagent.findings import Refused
 from hostagent.memory import cards
 from hostagent.memory.cards import Reading
 from hostagent.memory.traits import Traits
@@ -172,15 +173,21 @@ def build(
         image = Image(profile.image, release=runtime.release_of_tag(Image(profile.image).tag))
     if models is None:
         models = [Model(reference) for reference in runtime.models(profile)]
-    public, gateway = Address(*host.address_of(profile.group)), host.gateway_of(profile.group)
-    address, port = ("127.0.0.1", gateway.port_behind(public.port)) if gateway else public
+    (address, port), front = addresses_of(host, profile.group)
     gpus = runtime.gpus(profile)
     is_sized = profile.gpu_memory and profile.gpu_memory.size_bytes
     gpu_total_bytes = cards.smallest_bytes(cards.of_host(host, read_gpus()), gpus) if is_sized else None
     locations = [_location(model, folder) for model, folder in zip(models, MODEL_FOLDERS, strict=False)]
     projector = _projector(models[0]) if models else None
     plain = Surroundings(
-        image.release, locations, gpus, gpu_total_bytes, address, port, public.port, projector
+        image.release,
+        locations,
+        gpus,
+        gpu_total_bytes,
+        address,
+        port,
+        front.port if front else port,
+        projector,
     )
     launch = runtime.launch(profile, replace(plain, traits=traits))
     has_own_cache = any(volume.target.rstrip("/") == CACHE_FOLDER for volume in profile.volumes)
@@ -216,10 +223,31 @@ def build(
         shm_bytes=None if shares_memory else profile.shm_bytes or launch.shm_bytes,
         unlimited_processes=launch.unlimited_processes,
         podman_args=profile.podman_args,
-        front=public if gateway else None,
+        front=front,
         # A profile that already says what its model needs keeps the revision that it had without them.
         traits=Traits() if launch == runtime.launch(profile, plain) else traits,
     )
+
+
+def addresses_of(host: Host, group: str) -> tuple[Address, Address | None]:
+    """The server's own, and its gateway's."""
+    public, gateway = Address(*host.address_of(group)), host.gateway_of(group)
+    return (Address("127.0.0.1", gateway.port_behind(public.port)), public) if gateway else (public, None)
+
+
+def moved_to(revision: Revision, own: Address, front: Address | None) -> Revision:
+    """The same server at another address. It needs no profile, which may have changed or gone by now."""
+    moved = replace(revision, address=own.address, port=own.port, front=front)
+    if not revision.host_network or own == revision.addresses[-1]:
+        return moved
+    args = RUNTIMES[revision.runtime].listening_at(revision.args, *own)
+    if args is None and own.port != revision.port:
+        message = (
+            f"That revision of {revision.profile} listens on port {revision.port} of the host's network, "
+            f"and its group now uses {own.port}."
+        )
+        raise Refused.of("port-clash", message, "Change the profile, and use `hostagent switch`.")
+    return replace(moved, args=tuple(args or revision.args), container_port=own.port)
 
 
 def rebuild(

@@ -1,6 +1,7 @@
 """Puts the real parts together, and runs until systemd stops it."""
 
 import threading
+import time
 
 import structlog
 from gi.repository import GLib
@@ -14,7 +15,9 @@ from hostagent.agent.switch.operations import Operations
 from hostagent.agent.units import Units
 from hostagent.agent.upgrade.operations import Upgrades
 from hostagent.agent.upkeep import Upkeep
+from hostagent.agent.watch.guard import Guard
 from hostagent.agent.watch.watcher import Watcher
+from hostagent.agent.workers import Worker
 from hostagent.findings import Invalid
 from hostagent.host import own_log, unit_files
 from hostagent.host.gpu import cdi
@@ -37,12 +40,8 @@ def run(locations: Locations) -> None:
 
     upkeep_wanted = threading.Event()
 
-    def on_job_done(unit: str) -> None:
-        if unit.startswith("model@"):
-            upkeep_wanted.set()
-
     store = Store(locations.state / "state.db")
-    systemd = Systemd(locations.is_system, on_job_done)
+    systemd = Systemd(locations.is_system, lambda unit: operations.on_job_done(unit))
     nvml = Nvml(watches_errors=True)
     parts = Parts(
         locations=locations,
@@ -56,19 +55,25 @@ def run(locations: Locations) -> None:
         cdi_folders=cdi.FOLDERS,
     )
     lock = HostLock()
-    operations = Operations(parts, lock)
-    Upkeep(parts, lock, operations, upkeep_wanted).start()
-    Watcher(parts, Upgrades(operations).remeasure).start()
+    operations = Operations(parts, lock, upkeep_wanted.set)
     on_demand = OnDemand(operations)
-    on_demand.watch_for_idleness()
-    for api in (
+    control, wake = (
         control_server(own_unit.listener, operations, upkeep_wanted.set),
         wake_server(parts, on_demand),
-    ):
-        threading.Thread(target=api.serve_forever, args=(None,), daemon=True).start()
+    )
+    workers = [
+        Upkeep(parts, lock, operations, upkeep_wanted).start(),
+        Watcher(parts, Upgrades(operations).remeasure, Guard(operations)).start(),
+        on_demand.watch_for_idleness(),
+        Worker("the control socket", lambda: control.serve_forever(None)),  # type: ignore[arg-type]
+        Worker("the gateways' socket", lambda: wake.serve_forever(None)),  # type: ignore[arg-type]
+    ]
 
     def feed_watchdog() -> bool:
-        own_unit.notify("WATCHDOG=1")
+        if stuck := [worker.name for worker in workers if worker.is_stuck(time.monotonic())]:
+            structlog.get_logger().error("leaving the watchdog unfed, to be restarted", stuck=stuck)
+        else:
+            own_unit.notify("WATCHDOG=1")
         return True
 
     if own_unit.watchdog_s:

@@ -1,7 +1,6 @@
 """An operation's line to its client: events go out, and a cancellation comes in."""
 
 import contextlib
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 
 import structlog
 
+from hostagent.agent.workers import in_background
 from hostagent.findings import Failure, Finding, Refused
 
 TRANSFER_INTERVAL_S = 0.2
@@ -35,6 +35,10 @@ class Progress:
     def __init__(self, send: Callable[[Event], None] = lambda _: None) -> None:
         self._send = send
         self._cancellation: Future[Any] = Future()
+        self.purpose: str | None = None
+        """The operation in words, for whoever waits for it or cancels it."""
+        self.group: str | None = None
+        self.has_begun_a_switch = False
 
     def emit(self, event: str, **details: object) -> None:
         self._send({"event": event, **details})
@@ -82,8 +86,8 @@ class Progress:
         def run_work() -> None:
             try:
                 outcome.set_result(work())
-            except Exception as error:
+            except BaseException as error:
                 outcome.set_exception(error)
 
-        threading.Thread(target=run_work, daemon=True).start()
+        in_background(run_work)
         return self.wait_for(outcome)

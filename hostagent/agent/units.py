@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 from hostagent import quadlet
 from hostagent import revision as revisions
 from hostagent.config.folder import Configuration
-from hostagent.findings import Finding, Invalid, Refused
+from hostagent.findings import Failure, Finding, Invalid, Refused
 from hostagent.host import holds, unit_files
 from hostagent.host.unit_files import UnitFolder
 from hostagent.host.unit_state import UnitState, ended
@@ -46,6 +47,8 @@ class Units:
         # An earlier daemon may have died between a write and its reload.
         self._needs_reload = True
         self._written: dict[str, object] = {}
+        # Groups switch at the same time, but their units name each other, and one reload loads them all.
+        self._writing = threading.RLock()
         self._unpulled: tuple[Configuration, dict[str, Revision]] | None = None
         self.findings: tuple[Finding, ...] = ()
 
@@ -59,18 +62,20 @@ class Units:
         return self._systemd.states(unit).get(unit, UnitState())
 
     def stop(self, profile: str) -> None:
-        ended(self._systemd.stop(quadlet.unit_name(profile)), STOP_DEADLINE_S)
+        stop_unit(self._systemd, quadlet.unit_name(profile))
 
     def running(self) -> dict[str, Revision]:
         """By group: what runs, or is about to."""
         wanted = [profile for profile, state in self.states().items() if state.is_wanted]
-        return {it.group: it for profile in wanted if (it := self.installed(profile))}
+        return {revision.group: revision for profile in wanted if (revision := self.installed(profile))}
 
     def installed(self, profile: str) -> Revision | None:
         """The revision that this profile's unit would start."""
-        text = self._trials.read(profile) or self._lasting.read(profile)
-        revision_id = text and quadlet.revision_id(text)
+        revision_id = self._installed_id(profile)
         return self._store.find_revision(revision_id) if revision_id else None
+
+    def is_installed(self, revision: Revision) -> bool:
+        return self._installed_id(revision.profile) == revision.id
 
     def render(self, revision: Revision, configuration: Configuration) -> str:
         neighbours = _neighbours({**self._wanted(configuration), revision.profile: revision})
@@ -85,9 +90,10 @@ class Units:
                 raise Refused(_foreign(folder.file(profile), profile))
 
     def stage(self, revision: Revision) -> None:
-        """Makes the profile's unit start this revision, until `sync` is called without it."""
-        self.sync(trial=revision)
-        self.reload()
+        """Makes the profile's unit start this revision, until its switch has ended."""
+        with self._writing:
+            self.sync(trial=revision)
+            self.reload()
         unit = self._systemd.details(quadlet.unit_name(revision.profile))
         folder = self._trials if self._trials.read(revision.profile) else self._lasting
         if unit.load_state != "loaded" or unit.source_path != str(folder.file(revision.profile)):
@@ -99,20 +105,52 @@ class Units:
         if self.installed(revision.profile) != revision:
             raise Refused(*self.findings)
 
-    def sync(self, trial: Revision | None = None) -> None:
-        """A file that can't be written becomes a finding, so that a full disk never blocks a rollback."""
+    def put_back(self, revision: Revision) -> None:
+        """Like `stage`, but needs no database or disk space where the lasting file has this revision."""
+        with self._writing:
+            if quadlet.revision_id(self.installed_text(revision.profile)) != revision.id:
+                self.stage(revision)
+                return
+            try:
+                self._needs_reload |= self._trials.remove(revision.profile)
+            except OSError as error:
+                raise Failure(
+                    _unwritable(self._trials.file(revision.profile), revision.profile, error)
+                ) from error
+            self.reload()
+
+    def sync(self, trial: Revision | None = None, ending: str | None = None) -> None:
+        """A switch in flight keeps its unit on trial, unless it is the one of the group `ending`.
+
+        A file that can't be written becomes a finding, so that a full disk never blocks a rollback.
+        """
+        with self._writing:
+            self._sync(trial, trial.group if trial else ending)
+
+    def _sync(self, trial: Revision | None, own_group: str | None) -> None:
         configuration = load_configuration(self._locations.config)
-        wanted = self._wanted(configuration)
+        wanted, staging = self._wanted(configuration), trial and trial.profile
         if trial and wanted.get(trial.profile) == trial:
             trial = None
-        neighbours = _neighbours({**wanted, trial.profile: trial} if trial else wanted)
+        switching = {switch.group for switch in self._store.in_flight()} - {own_group}
+        staged = list(filter(None, map(self.installed, self._trials.profiles())))
+        # A revision that an undo couldn't stop may still run, and only its file says which it is.
+        unstopped = {switch.revision for switch in self._store.failed_undos()} if staged else set()
+        on_trial = {
+            revision.profile: revision
+            for revision in staged
+            if revision.group in switching or (revision.id in unstopped and revision.profile != staging)
+        }
+        on_trial |= {trial.profile: trial} if trial else {}
+        neighbours = _neighbours(wanted | on_trial)
         at_boot = self._boot_choices(configuration)
         company = hash(frozenset(neighbours.items()))
 
         def inputs(name: str) -> object:
             return wanted[name].id, company, wanted[name].id in at_boot, self._lasting.stamp(name)
 
-        # Each unit names all the others, so rendering them all at every switch would take the square.
+        # Each unit names all the others, so the time to render them all grows with the square of
+        # their number. Only those whose inputs have changed are rendered.
         outdated = [name for name in wanted if self._written.get(name) != inputs(name)]
         foreign = {name for name in outdated if self._lasting.is_foreign(name)}
         findings = [_foreign(self._lasting.file(name), name) for name in sorted(foreign)]
@@ -121,10 +159,7 @@ class Units:
             try:
                 self._needs_reload |= folder.remove(profile) if text is None else folder.write(profile, text)
             except OSError as error:
-                message = f"Can't write {folder.file(profile)}: {error.strerror}."
-                findings.append(
-                    Finding("unit-unwritable", message, "Check that its disk has room.", profile=profile)
-                )
+                findings.append(_unwritable(folder.file(profile), profile, error))
                 return False
             return True
 
@@ -134,14 +169,14 @@ class Units:
             for name in sorted(outdated, key=lambda name: wanted[name].id not in at_boot)
             if not put(self._lasting, name, self._render(wanted[name], neighbours, at_boot))
         }
-        self._written = {name: it for name, it in self._written.items() if name in wanted}
+        self._written = {name: written for name, written in self._written.items() if name in wanted}
         self._written |= {name: inputs(name) for name in {*outdated} - unwritten - foreign}
         if configuration.host:
             for name in {*self._lasting.profiles(), *self._store.units()} - wanted.keys():
                 self._retire(name, put(self._lasting, name, None))
         for name in self._trials.profiles():
             is_only_copy = name in unwritten and self.installed(name) == wanted[name]
-            if not is_only_copy and not (trial and trial.profile == name):
+            if not is_only_copy and name not in on_trial:
                 put(self._trials, name, None)
         if trial:
             text = self._render(trial, neighbours, set())
@@ -155,7 +190,9 @@ class Units:
         configuration, systemctl = load_configuration(self._locations.config), self._locations.systemctl
         wanted, at_boot = self._wanted(configuration), self._boot_choices(configuration)
         neighbours = _neighbours(wanted)
-        for name in self._store.units().keys() & wanted.keys() - {it.profile for it in self.findings}:
+        for name in self._store.units().keys() & wanted.keys() - {
+            finding.profile for finding in self.findings
+        }:
             unit, file = self._systemd.details(quadlet.unit_name(name)), self._lasting.file(name)
             if self._lasting.read(name) != self._render(wanted[name], neighbours, at_boot):
                 message, fix = f"{file} was changed or removed.", f"{systemctl} restart hostagent"
@@ -170,9 +207,13 @@ class Units:
             yield Finding("unit-drifted", message, fix, profile=name)
 
     def reload(self) -> None:
-        if self._needs_reload:
-            self._systemd.reload()
-            self._needs_reload = False
+        with self._writing:
+            if self._needs_reload:
+                self._systemd.reload()
+                self._needs_reload = False
+
+    def _installed_id(self, profile: str) -> str | None:
+        return quadlet.revision_id(self._trials.read(profile) or self.installed_text(profile))
 
     def _retire(self, profile: str, is_removed: bool) -> None:
         if is_removed and profile in self._store.units():
@@ -185,6 +226,11 @@ class Units:
         kept = {*configuration.names, *(revision.profile for revision in self._store.committed().values())}
         if pulled.keys() - kept:
             kept |= {name for name, state in self.states().items() if not state.is_idle}
+            # An undo needs the unit of the server that its switch has stopped.
+            unsettled = (*self._store.in_flight(), *self._store.failed_undos())
+            kept |= {
+                name for switch in unsettled for name in (switch.profile, switch.previous_profile) if name
+            }
         if not configuration.host:
             return pulled
         wanted = {name: revision for name, revision in pulled.items() if name in kept}
@@ -201,12 +247,26 @@ class Units:
 
     def _boot_choices(self, configuration: Configuration) -> set[str]:
         host, committed = configuration.host, self._store.committed()
-        return {it.id for group, it in committed.items() if host is None or host.starts_at_boot(group)}
+        return {
+            revision.id for group, revision in committed.items() if host is None or host.starts_at_boot(group)
+        }
 
     def _render(self, revision: Revision, neighbours: dict[str, quadlet.Neighbour], at_boot: set[str]) -> str:
         return quadlet.render(
             revision, neighbours, self._locations.state, revision.id in at_boot, holds.location
         )
+
+
+def stop_unit(systemd: Systemd, unit: str) -> None:
+    result = ended(systemd.stop(unit), STOP_DEADLINE_S)
+    if result != "done" and not systemd.states(unit).get(unit, UnitState()).is_idle:
+        message = f"{unit} didn't stop: systemd's job ended as {result}."
+        raise Failure.of("stop-failed", message, "Find out who else starts it, and run the command again.")
+
+
+def _unwritable(file: Path, profile: str, error: OSError) -> Finding:
+    message = f"Can't write {file}: {error.strerror}."
+    return Finding("unit-unwritable", message, "Check that its disk has room.", profile=profile)
 
 
 def _neighbours(revisions: dict[str, Revision]) -> dict[str, quadlet.Neighbour]:

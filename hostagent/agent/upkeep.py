@@ -1,21 +1,25 @@
-"""Between operations: recovers an interrupted switch, and follows changes to the configuration."""
+"""Keeps the host in line with the store and the configuration, and settles what operations have left."""
 
 import math
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import structlog
 
 from hostagent.agent.parts import Parts
-from hostagent.agent.progress import Progress, as_failure
+from hostagent.agent.progress import as_failure
 from hostagent.agent.switch import retention
 from hostagent.agent.switch.lock import HostLock
+from hostagent.agent.switch.mending import Mender
 from hostagent.agent.switch.operations import Operations
+from hostagent.agent.workers import Spawn, Worker, in_background
 from hostagent.config.folder import fingerprint, load_host
 from hostagent.config.host import Metrics
 from hostagent.findings import Failure
 from hostagent.host.unit_files import install_wait_ready
+from hostagent.state import reserve
 
 LOOK_INTERVAL_S = 2
 RETRY_INTERVAL_S = 30
@@ -24,44 +28,59 @@ log = structlog.get_logger()
 
 
 class Upkeep:
-    def __init__(self, parts: Parts, lock: HostLock, operations: Operations, wanted: threading.Event) -> None:
-        self._parts, self._lock, self._operations, self._wanted = parts, lock, operations, wanted
+    def __init__(
+        self,
+        parts: Parts,
+        lock: HostLock,
+        operations: Operations,
+        wanted: threading.Event,
+        spawn: Spawn = in_background,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """It takes no turn of its own, so `lock` is unused, and it never makes a client wait."""
+        self._parts, self._operations, self._wanted, self._clock = parts, operations, wanted, clock
+        self._mender = Mender(operations, spawn)
         self._metrics: tuple[Metrics, Any] | None = None
+        self._seen: object = None
+        self._tidy_at = self._mend_at = math.inf
 
-    def start(self) -> None:
-        """Returns once no client can get ahead of the recovery."""
-        has_lock = threading.Event()
-        threading.Thread(target=self._run, args=(has_lock,), daemon=True).start()
-        has_lock.wait()
+    def start(self) -> Worker:
+        self._wanted.set()
+        return Worker("upkeep", lambda: self._wanted.wait(LOOK_INTERVAL_S), self.look)
 
-    def _run(self, has_lock: threading.Event) -> None:
-        while True:
-            seen = fingerprint(self._parts.locations.config)
+    def look(self) -> None:
+        """Tidies if an operation or a job has ended, if the configuration has changed, or to retry."""
+        seen, now = fingerprint(self._parts.locations.config), self._clock()
+        if self._wanted.is_set() or seen != self._seen or now >= self._tidy_at:
             self._wanted.clear()
-            retry_at = math.inf if self.tidy(has_lock) else time.monotonic() + RETRY_INTERVAL_S
-            while not self._wanted.wait(LOOK_INTERVAL_S):
-                if time.monotonic() > retry_at or fingerprint(self._parts.locations.config) != seen:
-                    break
+            self._seen = seen
+            self._tidy_at = math.inf if self.tidy() else self._clock() + RETRY_INTERVAL_S
+        elif now >= self._mend_at:
+            _attempted(self._mend)
 
-    def tidy(self, has_lock: threading.Event) -> bool:
-        try:
-            is_recovering = not has_lock.is_set() and self._parts.store.in_flight()
-            with self._lock.held(
-                "recovering an interrupted switch" if is_recovering else None, Progress(), wait=True
-            ):
-                has_lock.set()
-                self._operations.recover()
-                install_wait_ready(self._parts.locations.state)
-                retention.hold_models(self._parts)
-                self._parts.units.sync()
-                self._parts.units.reload()
-                self._parts.gateways.settle()
-            self._serve_metrics()
-        except Exception as error:
-            log.error("upkeep failed", cause=str(as_failure(error)))
+    def tidy(self, has_lock: threading.Event | None = None) -> bool:
+        """Whether nothing is left to do. A chore that fails doesn't keep the others from running."""
+        parts, state = self._parts, self._parts.locations.state
+        chores: list[Callable[[], object]] = [
+            lambda: install_wait_ready(state),
+            self._mend,
+            parts.store.catch_up,
+            lambda: reserve.keep(state),
+            self._operations.tags.settle,
+            lambda: retention.hold_models(parts),
+            parts.units.sync,
+            parts.units.reload,
+            parts.gateways.settle,
+            self._serve_metrics,
+        ]
+        successes = [_attempted(chore) for chore in chores]
+        if has_lock:
             has_lock.set()
-            return False
-        return not (self._parts.units.findings or self._parts.gateways.findings)
+        return all(successes) and not (parts.units.findings or parts.gateways.findings)
+
+    def _mend(self) -> None:
+        self._mend_at = self._clock() + RETRY_INTERVAL_S
+        self._mend_at = self._mender.look(self._clock()) or math.inf
 
     def _serve_metrics(self) -> None:
         host = load_host(self._parts.locations.config)
@@ -78,3 +97,12 @@ class Upkeep:
             except OSError as error:
                 message = f"Can't serve metrics on port {host.metrics.port}: {error.strerror}."
                 raise Failure.of("port-taken", message, "Change metrics.port in host.yaml.") from error
+
+
+def _attempted(chore: Callable[[], object]) -> bool:
+    try:
+        chore()
+    except Exception as error:
+        log.error("upkeep failed", cause=str(as_failure(error)))
+        return False
+    return True

@@ -32,8 +32,3 @@ def _adapter(kind: type) -> TypeAdapter[Any]:
     if kind not in _adapters:
         _adapters[kind] = TypeAdapter(kind)
     return _adapters[kind]
-
-
-def encoding_of(head: bytes) -> str:
-    """Windows tools save UTF-16 with a mark, and may put one before UTF-8."""
-    return "utf-16" if head[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"

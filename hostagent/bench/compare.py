@@ -74,24 +74,34 @@ def compare(old: Result, new: Result, tolerance: float = DEFAULT_TOLERANCE) -> C
     """A loss counts if it is beyond both the noise and `tolerance`. One context's loss is the verdict."""
     before, after = ({point.context: point for point in result.points} for result in (old, new))
     common = sorted(before.keys() & after.keys())
-    decode = {it: pair for it in common if all(pair := _Pair(before[it].decode_tps, after[it].decode_tps))}
-    prefill = {it: pair for it in common if all(pair := _prefill(before[it], after[it]))}
+    decode = {
+        context: pair
+        for context in common
+        if all(pair := _Pair(before[context].decode_tps, after[context].decode_tps))
+    }
+    prefill = {context: pair for context in common if all(pair := _prefill(before[context], after[context]))}
     chance = FALSE_ALARM_CHANCE / max(len(decode) + len(prefill), 1)
     decodes, prefills = _judge(decode, chance, tolerance), _judge(prefill, chance, tolerance)
     points = []
     for context in sorted(decodes.keys() | prefills.keys()):
         changes = (decodes.get(context), prefills.get(context))
-        points.append(PointChange(context, _worst([it.verdict for it in changes if it]), *changes))
+        points.append(
+            PointChange(context, _worst([change.verdict for change in changes if change]), *changes)
+        )
 
     obstacles = list(_obstacles(old, new, points))
     verdict = _worst([point.verdict for point in points])
     # Unlike runs can show nothing; a mere gap doesn't excuse a loss elsewhere.
-    if any(it.code != "context-missing" for it in obstacles) or (obstacles and verdict != "regressed"):
+    if any(obstacle.code != "context-missing" for obstacle in obstacles) or (
+        obstacles and verdict != "regressed"
+    ):
         verdict = "inconclusive"
     findings = [*_losses(points), *obstacles, *review(old), *review(new)]
-    if any(sum(it.degrees for it in pairs.values()) < FEWEST_DEGREES for pairs in (decode, prefill) if pairs):
+    if any(
+        sum(pair.degrees for pair in pairs.values()) < FEWEST_DEGREES for pairs in (decode, prefill) if pairs
+    ):
         message = (
-            f"There are too few repeats to measure the noise, so {ASSUMED_NOISE:.0%} a sample is assumed."
+            f"There are too few repeats to measure the noise, so {ASSUMED_NOISE:.0%} per sample is assumed."
         )
         findings.append(Finding("noise-assumed", message, "Use more repeats to see smaller changes.", "info"))
     return Comparison(verdict, tuple(points), tuple(dict.fromkeys(findings)))
@@ -110,9 +120,9 @@ def _judge(pairs: dict[int, _Pair], chance: float, tolerance: float) -> dict[int
     for context, pair in pairs.items():
         own, own_degrees = spreads[context]
         alike = [
-            it
-            for it in spreads.values()
-            if own_degrees < FEWEST_DEGREES or own / ALIKE <= it[0] <= own * ALIKE
+            spread
+            for spread in spreads.values()
+            if own_degrees < FEWEST_DEGREES or own / ALIKE <= spread[0] <= own * ALIKE
         ]
         degrees = sum(count for _, count in alike)
         variance = sum(value * count for value, count in alike) / max(degrees, 1)
@@ -144,13 +154,13 @@ def _worst(verdicts: Sequence[Verdict]) -> Verdict:
 
 def _losses(points: Sequence[PointChange]) -> Iterator[Finding]:
     for point in points:
-        for name, it in (("Decoding", point.decode), ("Prefill", point.prefill)):
-            if it and it.verdict in ("regressed", "inconclusive"):
+        for name, change in (("Decoding", point.decode), ("Prefill", point.prefill)):
+            if change and change.verdict in ("regressed", "inconclusive"):
                 message = (
-                    f"{name} at {point.context:,} tokens went from {it.old:.4g} to {it.new:.4g} tokens/s "
-                    f"({it.change:+.0%}; noise {it.noise:.1%})."
+                    f"{name} at {point.context:,} tokens went from {change.old:.4g} "
+                    f"to {change.new:.4g} tokens/s ({change.change:+.0%}; noise {change.noise:.1%})."
                 )
-                if it.verdict == "regressed":
+                if change.verdict == "regressed":
                     yield Finding(
                         "slower", message, "Compare the attention backends, and the logs of both starts."
                     )
@@ -160,7 +170,7 @@ def _losses(points: Sequence[PointChange]) -> Iterator[Finding]:
 
 def _obstacles(old: Result, new: Result, points: Sequence[PointChange]) -> Iterator[Finding]:
     def obstacle(code: str, message: str) -> Finding:
-        return Finding(code, message, "Measure both alike, on an idle server.", "warning")
+        return Finding(code, message, "Measure both in the same way, on an idle server.", "warning")
 
     if old.gpus is not None and new.gpus is not None and sorted(old.gpus) != sorted(new.gpus):
         cards = [", ".join(result.gpus or ["no GPU"]) for result in (old, new)]
@@ -176,10 +186,10 @@ def _obstacles(old: Result, new: Result, points: Sequence[PointChange]) -> Itera
     if not judged:
         yield obstacle("no-common-context", "The results have no measured context in common.")
     elif gaps := sorted(
-        {it.context for it in old.points if it.decode_tps or it.ttft_s} - judged
-        | {it.context for it in new.points if it.errors}
+        {point.context for point in old.points if point.decode_tps or point.ttft_s} - judged
+        | {point.context for point in new.points if point.errors}
     ):
         yield obstacle(
             "context-missing",
-            f"The new result lacks, or failed at, {', '.join(f'{it:,}' for it in gaps)} tokens.",
+            f"The new result lacks, or failed at, {', '.join(f'{context:,}' for context in gaps)} tokens.",
         )

@@ -3,7 +3,9 @@
 import contextlib
 import http.client
 import json
-import re
+import math
+import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -48,6 +50,8 @@ class Endpoint:
     api_key: str | None = field(default=None, repr=False)
     check: Callable[[], None] = lambda: None
     """Raises to end the work early."""
+    deadline: float | None = None
+    """On the monotonic clock. A request that is still running then is cut off."""
 
     def __post_init__(self) -> None:
         with contextlib.suppress(ValueError):
@@ -111,7 +115,8 @@ class Endpoint:
             for event in self._events(response):
                 deltas = [choice.get("delta") or {} for choice in event.get("choices") or ()]
                 if any(
-                    it.get("content") or it.get("reasoning_content") or it.get("reasoning") for it in deltas
+                    delta.get("content") or delta.get("reasoning_content") or delta.get("reasoning")
+                    for delta in deltas
                 ):
                     arrivals.append(time.perf_counter())
                 usage, timings = event.get("usage") or usage, event.get("timings") or timings
@@ -168,8 +173,13 @@ class Endpoint:
         headers = {"Content-Type": "application/json"}
         if self.api_key:
             headers["Authorization"] = f"Bearer {self.api_key}"
+        alarm = None
         try:
             _connect(connection)
+            if self.deadline is not None:
+                alarm = threading.Timer(self.deadline - time.monotonic(), _cut_off, [connection.sock])
+                alarm.daemon = True
+                alarm.start()
             base = parts.path.rstrip("/").removesuffix("/v1")
             connection.request(
                 "POST" if body else "GET", base + path, json.dumps(body) if body else None, headers
@@ -184,6 +194,8 @@ class Endpoint:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise self._failed("its answer isn't in OpenAI's format") from None
         finally:
+            if alarm:
+                alarm.cancel()
             connection.close()
 
     def _failed(self, cause: str) -> RequestFailed:
@@ -207,7 +219,23 @@ def _connect(connection: http.client.HTTPConnection) -> None:
     connection.sock.settimeout(timeout_s)
 
 
+def _cut_off(connection: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
 def metric(page: str, name: str) -> float | None:
     """The sum of a Prometheus metric over its labels."""
-    values = re.findall(rf"^{re.escape(name)}(?:{{.*}})? (\d+(?:\.\d+)?(?:e\+\d+)?)$", page, re.MULTILINE)
-    return sum(map(float, values)) if values else None
+    # Imported here, since a switch reads no metrics.
+    from prometheus_client.parser import text_string_to_metric_families
+
+    # Only its own lines are parsed, so that a flaw in another metric can't hide it.
+    lines = (line for line in page.splitlines() if line.startswith(name))
+    try:
+        samples = [
+            sample for family in text_string_to_metric_families("\n".join(lines)) for sample in family.samples
+        ]
+    except (ValueError, IndexError):
+        return None
+    values = [sample.value for sample in samples if sample.name == name and math.isfinite(sample.value)]
+    return float(sum(values)) if values else None

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 
 from hostagent.base.sizes import format_bytes
+from hostagent.base.text import printable
 from hostagent.bench.compare import compare
 from hostagent.bench.results import Point, Result
 from hostagent.bench.review import review
@@ -33,14 +34,15 @@ Samples = Callable[[Point], Sequence[float]]
 
 def markdown(results: Sequence[Result], reference_tps: float) -> str:
     def cell(text: str) -> str:
-        return "".join(f"\\{it}" if it in "\\|*_[]<>`" else it for it in " ".join(text.split()))
+        plain = printable(" ".join(text.split()))
+        return "".join(f"\\{character}" if character in "\\|*_[]<>`" else character for character in plain)
 
     header, *rows = summary(results, reference_tps)
-    lines = [header, ["---", *["---:"] * (len(header) - 1)], *([cell(it) for it in row] for row in rows)]
+    lines = [header, ["---", *["---:"] * (len(header) - 1)], *([cell(text) for text in row] for row in rows)]
     notes = [
-        f"- {cell(result.name)}: {cell(it.message)} {cell(it.fix)}"
+        f"- {cell(result.name)}: {cell(finding.message)} {cell(finding.fix)}"
         for result in results
-        for it in review(result)
+        for finding in review(result)
     ]
     return (
         "\n".join([*(f"| {' | '.join(line)} |" for line in lines), *([""] if notes else []), *notes]) + "\n"
@@ -49,11 +51,11 @@ def markdown(results: Sequence[Result], reference_tps: float) -> str:
 
 def page(results: Sequence[Result], reference_tps: float) -> str:
     keys = "".join(
-        f'<span class="key"><span style="color:{_colour(number)}">●</span> {html.escape(result.name)}</span> '
+        f'<span class="key"><span style="color:{_colour(number)}">●</span> {_escaped(result.name)}</span> '
         for number, result in enumerate(results)
     )
-    plots = _plot("Decoding, tokens a second", results, lambda it: it.decode_tps)
-    plots += _plot("Time to the first token, seconds", results, lambda it: it.ttft_s)
+    plots = _plot("Decoding, tokens per second", results, lambda point: point.decode_tps)
+    plots += _plot("Time to the first token, seconds", results, lambda point: point.ttft_s)
     parts = [f'<h1>Speed against context</h1><p>{keys}</p><div class="plots">{plots}</div>']
     parts.append("<p><small>Lines are medians. Bands run from the lowest repeat to the highest.</small></p>")
     parts.append(_table(summary(results, reference_tps)))
@@ -80,15 +82,17 @@ def details(result: Result) -> list[list[str]]:
         return f"{_median(samples)} ({_number(min(samples))} to {_number(max(samples))})"
 
     columns: dict[str, Callable[[Point], str]] = {
-        "Context": lambda it: _context(it.context),
-        "Decode, tokens/s": lambda it: spread(it.decode_tps),
-        "First token, s": lambda it: spread(it.ttft_s),
-        "Prefill, tokens/s": lambda it: _median(it.prefill_speeds),
-        "Peak memory": lambda it: format_bytes(it.peak_bytes) if it.peak_bytes else "-",
-        "Draft accepted": lambda it: "-" if it.draft_acceptance is None else f"{it.draft_acceptance:.0%}",
-        "Errors": lambda it: str(len(it.errors)),
+        "Context": lambda point: _context(point.context),
+        "Decode, tokens/s": lambda point: spread(point.decode_tps),
+        "First token, s": lambda point: spread(point.ttft_s),
+        "Prefill, tokens/s": lambda point: _median(point.prefill_speeds),
+        "Peak memory": lambda point: format_bytes(point.peak_bytes) if point.peak_bytes else "-",
+        "Draft accepted": lambda point: (
+            "-" if point.draft_acceptance is None else f"{point.draft_acceptance:.0%}"
+        ),
+        "Errors": lambda point: str(len(point.errors)),
     }
-    points = sorted(result.points, key=lambda it: it.context)
+    points = sorted(result.points, key=lambda point: point.context)
     return [list(columns), *([cell(point) for cell in columns.values()] for point in points)]
 
 
@@ -130,8 +134,8 @@ def _plot(title: str, results: Sequence[Result], samples: Samples) -> str:
         shapes.append(f'<path class="grid" d="M{LEFT} {y(tick)}H{WIDTH - RIGHT}"/>')
         shapes.append(f'<text x="{LEFT - 8}" y="{y(tick) + 4}" text-anchor="end">{tick:g}</text>')
     below_axis = HEIGHT - BOTTOM + 18
-    for it in _spaced(contexts, x):
-        shapes.append(f'<text x="{x(it)}" y="{below_axis}" text-anchor="middle">{_context(it)}</text>')
+    for tick in _spaced(contexts, x):
+        shapes.append(f'<text x="{x(tick)}" y="{below_axis}" text-anchor="middle">{_context(tick)}</text>')
     for number, line in enumerate(series):
         band = [(x(at), y(max(values))) for at, values in line] + [
             (x(at), y(min(values))) for at, values in reversed(line)
@@ -162,17 +166,19 @@ def _spaced(contexts: Sequence[int], x: Callable[[int], float]) -> Iterator[int]
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
-    cells = ("".join(_element("td" if number else "th", it) for it in row) for number, row in enumerate(rows))
+    cells = (
+        "".join(_element("td" if number else "th", text) for text in row) for number, row in enumerate(rows)
+    )
     return f'<div class="wide"><table><tr>{"</tr><tr>".join(cells)}</tr></table></div>'
 
 
 def _finding(finding: Finding) -> str:
     label, fix = _element("b", f"{finding.severity}:"), _element("small", finding.fix)
-    return f'<p class="{finding.severity}">{label} {html.escape(finding.message)} {fix}</p>'
+    return f'<p class="{finding.severity}">{label} {_escaped(finding.message)} {fix}</p>'
 
 
 def _element(tag: str, text: str) -> str:
-    return f"<{tag}>{html.escape(text)}</{tag}>"
+    return f"<{tag}>{_escaped(text)}</{tag}>"
 
 
 def _points(points: Sequence[tuple[float, float]]) -> str:
@@ -193,3 +199,7 @@ def _median(samples: Sequence[float]) -> str:
 
 def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _escaped(text: str) -> str:
+    return html.escape(printable(text))

@@ -1,5 +1,6 @@
 """A benchmark result, in format 1. A new field needs a default, and unknown ones are ignored."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -72,7 +73,7 @@ def read(kind: type[T], path: Path) -> T:
             content = file.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
             raise invalid(f"It is larger than {MAX_FILE_BYTES // MIB} MiB.")
-        text = content.decode(codec.encoding_of(content), "replace")
+        text = content.decode(json.detect_encoding(content), "replace")
         if (version := codec.load(_Versioned, text).format) != FORMAT:
             raise invalid(
                 f"It has format {version}, and this hostagent reads {FORMAT}.", "Upgrade hostagent."

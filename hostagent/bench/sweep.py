@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from hostagent.bench import prompts
@@ -64,6 +64,18 @@ class Sweep:
         self._is_complete = False
 
     def run(self, longest: int | None = None) -> None:
+        if self._settings.budget_s:
+            self._endpoint = replace(self._endpoint, deadline=time.monotonic() + self._settings.budget_s)
+        try:
+            self._sweep(longest)
+        except RequestFailed:
+            if not self._is_out_of_time():
+                raise
+
+    def _is_out_of_time(self) -> bool:
+        return self._endpoint.deadline is not None and time.monotonic() >= self._endpoint.deadline
+
+    def _sweep(self, longest: int | None) -> None:
         began, settings = time.monotonic(), self._settings
         contexts = self._contexts(longest)
         self._report("Warming up")
@@ -71,7 +83,7 @@ class Sweep:
         took_s: dict[int, float] = {}
         # Round by round, so that a slow minute counts as noise at every context, not as a loss at one.
         for repeat in range(settings.repeats):
-            for context in (it for it in contexts if len(self._errors[it]) < MAX_ERRORS):
+            for context in (context for context in contexts if len(self._errors[context]) < MAX_ERRORS):
                 if (
                     settings.budget_s
                     and time.monotonic() - began + took_s.get(context, 0) > settings.budget_s
@@ -84,7 +96,11 @@ class Sweep:
         self._is_complete = True
 
     def result(self) -> Result:
-        contexts = sorted(it for it in {*self._rounds, *self._errors} if self._rounds[it] or self._errors[it])
+        contexts = sorted(
+            context
+            for context in {*self._rounds, *self._errors}
+            if self._rounds[context] or self._errors[context]
+        )
         return Result(
             format=FORMAT,
             points=tuple(map(self._point, contexts)),
@@ -134,6 +150,8 @@ class Sweep:
                 others = pool.map(self._ask, [words := self._words(context)] * (count - 1))
                 timings = [self._ask(words), *others]
         except RequestFailed as error:
+            if self._is_out_of_time():
+                raise
             self._errors[context].append(str(error))
             return
         self._rounds[context].append(timings)
@@ -178,8 +196,10 @@ class Sweep:
             # Counters may lag by a token or two a request.
             own = sum(timing.output_tokens + 2 for timing in timings)
             self._other_traffic = bool(self._other_traffic or grew["generated"] > own or self._is_busy(after))
-        self._drafts[context][0] += sum(it.drafted_tokens for it in timings) or grew.get("drafted", 0)
-        self._drafts[context][1] += sum(it.accepted_tokens for it in timings) or grew.get("accepted", 0)
+        self._drafts[context][0] += sum(timing.drafted_tokens for timing in timings) or grew.get("drafted", 0)
+        self._drafts[context][1] += sum(timing.accepted_tokens for timing in timings) or grew.get(
+            "accepted", 0
+        )
 
     def _is_busy(self, counters: dict[str, float]) -> bool:
         """llama-server counts a request's tokens only at its end. The gauge may still show our own."""
@@ -198,11 +218,11 @@ class Sweep:
         return Point(
             context=context,
             # The first token comes with the prompt.
-            decode_tps=each_round(lambda it: (it.output_tokens - 1) / it.decode_s),
-            ttft_s=each_round(lambda it: it.ttft_s),
-            prefill_tps=each_round(lambda it: max(it.prompt_tokens, 1) / it.ttft_s),
+            decode_tps=each_round(lambda timing: (timing.output_tokens - 1) / timing.decode_s),
+            ttft_s=each_round(lambda timing: timing.ttft_s),
+            prefill_tps=each_round(lambda timing: max(timing.prompt_tokens, 1) / timing.ttft_s),
             prompt_tokens=tuple(timings[0].prompt_tokens for timings in rounds),
-            cached_tokens=max((it.cached_tokens for timings in rounds for it in timings), default=0),
+            cached_tokens=max((timing.cached_tokens for timings in rounds for timing in timings), default=0),
             peak_bytes=self._peaks.get(context),
             draft_acceptance=round(accepted / drafted, 3) if drafted else None,
             errors=tuple(self._errors[context]),
@@ -210,7 +230,10 @@ class Sweep:
 
     def _findings(self) -> Iterator[Finding]:
         lengths = [
-            it.output_tokens for rounds in list(self._rounds.values()) for timings in rounds for it in timings
+            timing.output_tokens
+            for rounds in list(self._rounds.values())
+            for timings in rounds
+            for timing in timings
         ]
         if lengths and min(lengths) < self._settings.output_tokens:
             message = (

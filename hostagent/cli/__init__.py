@@ -26,7 +26,7 @@ MAX_HOSTS = 200
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("--config", type=click.Path(path_type=Path), metavar="DIR", help="The configuration folder.")
-@click.option("--system/--user", "is_system", default=None, help="Whose hostagent: the system's or your own.")
+@click.option("--system/--user", "is_system", default=None, help="Use the system's hostagent, or your own.")
 @click.option(
     "--host",
     "hosts",
@@ -40,7 +40,7 @@ MAX_HOSTS = 200
     metavar="SECONDS",
     default=5,
     show_default=True,
-    help="With several hosts: when one counts as unknown.",
+    help="With several hosts: how long to wait for each.",
 )
 @click.version_option(__version__, prog_name="hostagent")
 @click.pass_context

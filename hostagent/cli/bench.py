@@ -59,7 +59,13 @@ def bench() -> None:
     default=DEFAULT_OUTPUT_TOKENS,
     show_default=True,
 )
-@click.option("--concurrency", type=click.IntRange(1, 256), metavar="N", default=1, help="Requests at once.")
+@click.option(
+    "--concurrency",
+    type=click.IntRange(1, 256),
+    metavar="N",
+    default=1,
+    help="How many requests to send at once.",
+)
 @click.option("--budget", metavar="10m", help="Stop after this long, and keep what was measured.")
 @click.option("--vary", metavar="KEY=A,B", help="Try each value in turn, and restore what ran before.")
 @click.option("-o", "--output", type=FILE, help="[default: bench-<name>-<time>.json]")
@@ -82,7 +88,9 @@ def run(
     from hostagent.config import values
 
     request["contexts"] = (
-        [_parsed("--contexts", values.parse_tokens, it) for it in contexts.split(",")] if contexts else []
+        [_parsed("--contexts", values.parse_tokens, context) for context in contexts.split(",")]
+        if contexts
+        else []
     )
     request["budget_s"] = budget and _parsed("--budget", values.parse_seconds, budget)
     require_one_target(url, request["profile"] or vary, model)
@@ -94,11 +102,11 @@ def run(
         measured, findings = [_measure_url(url, model, request)], []
     else:
         answer = follow(session.client, "bench", request, expected_key="results")
-        measured = [codec.load(results.Result, json.dumps(it)) for it in answer["results"]]
+        measured = [codec.load(results.Result, json.dumps(stored)) for stored in answer["results"]]
         findings = answer["findings"]
 
     measured = [replace(result, findings=tuple(review(result))) for result in measured]
-    files = [save(asdict(it), _file_for(it, output)) for it in measured if it.points]
+    files = [save(asdict(result), _file_for(result, output)) for result in measured if result.points]
     own_findings = [asdict(finding) for result in measured for finding in result.findings]
 
     def show(_: Json) -> None:
@@ -108,9 +116,11 @@ def run(
             text.say(f"Saved {file}")
 
     has_error = reports_error([*findings, *own_findings])
-    is_sound = measured and all(it.is_complete and not it.other_traffic for it in measured)
+    is_sound = measured and all(result.is_complete and not result.other_traffic for result in measured)
     result = (
-        {"results": [asdict(it) for it in measured], "findings": findings} if vary else asdict(measured[0])
+        {"results": [asdict(result) for result in measured], "findings": findings}
+        if vary
+        else asdict(measured[0])
     )
     session.finish(result, show, Exit.FAILED if has_error else Exit.DONE if is_sound else Exit.UNKNOWN)
 
@@ -171,7 +181,10 @@ def report(
     content = (report.markdown if is_markdown else report.page)(loaded, reference)
     if output:
         save(content, output)
-    result = {"report": content, "findings": [asdict(finding) for it in loaded for finding in review(it)]}
+    result = {
+        "report": content,
+        "findings": [asdict(finding) for result in loaded for finding in review(result)],
+    }
     session.finish(result, lambda _: text.say(f"Saved {output}") if output else click.echo(content, nl=False))
 
 
@@ -191,7 +204,7 @@ def _show_results(measured: list["Result"]) -> None:
 
 def _file_for(result: "Result", output: Path | None) -> Path:
     def plain(name: str) -> str:
-        return "".join(it if it.isalnum() or it in "._" else "-" for it in name)[-80:]
+        return "".join(char if char.isalnum() or char in "._" else "-" for char in name)[-80:]
 
     if output is None:
         return Path(f"bench-{plain(result.name)}-{time.strftime('%Y%m%d-%H%M%S')}.json")

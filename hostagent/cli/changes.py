@@ -10,11 +10,15 @@ from hostagent.cli.client import Json
 from hostagent.cli.completion import profile_argument
 from hostagent.cli.follow import follow
 from hostagent.cli.session import Session, command
+from hostagent.findings import Invalid
 
 group_option = click.option("--group", metavar="GROUP", help="The group to act on.  [default: main]")
-wait_option = click.option("--wait", is_flag=True, help="If another switch is under way, go next.")
+wait_option = click.option("--wait", is_flag=True, help="If the group or its GPUs are busy, go next.")
 
 force_option = click.option("--force", is_flag=True, help="Go on even if it doesn't seem to fit the GPUs.")
+dry_run_option = click.option(
+    "--dry-run", is_flag=True, help="Check and show what would change; fetch and change nothing."
+)
 
 
 @command()
@@ -23,7 +27,7 @@ force_option = click.option("--force", is_flag=True, help="Go on even if it does
 @wait_option
 @force_option
 @click.option("--take-over", is_flag=True, help="Stop a hand-started container that holds the port.")
-@click.option("--dry-run", is_flag=True, help="Check and show what would change; fetch and change nothing.")
+@dry_run_option
 def switch(session: Session, **request: object) -> None:
     """Replace the running model, or put it back if PROFILE fails.
 
@@ -43,18 +47,38 @@ def switch(session: Session, **request: object) -> None:
 @group_option
 @wait_option
 @force_option
+@click.option(
+    "--to", metavar="REVISION", help="Any revision in `hostagent history`; its first digits will do."
+)
+@dry_run_option
 def rollback(session: Session, **request: object) -> None:
-    """Go back to the revision that ran before this one."""
-    _operate(session, "rollback", request, show_outcome)
+    """Go back to the revision that ran before this one.
+
+    The group keeps the address and the gateway that host.yaml gives it today. A benchmark or an upgrade
+    that is in the way is interrupted.
+    """
+    _operate(session, "rollback", request, _show_dry_run if request["dry_run"] else show_outcome)
 
 
 @command()
 @profile_argument
 @group_option
 @wait_option
+@dry_run_option
 def stop(session: Session, **request: object) -> None:
     """Stop a group's model, and keep it from starting at boot."""
-    _operate(session, "stop", request, show_outcome)
+    _operate(session, "stop", request, _show_dry_run if request["dry_run"] else show_outcome)
+
+
+@command()
+@click.option("--group", metavar="GROUP", help="Cancel only in this group.  [default: all]")
+def cancel(session: Session, **request: object) -> None:
+    """End whatever is in flight, whoever started it.
+
+    A switch or an upgrade is undone, and this command returns once the old model is back.
+    """
+    result = follow(session.client, "cancel", request, expected_key="cancelled")
+    session.finish(result, _show_cancelled, result["exit_code"])
 
 
 @command()
@@ -65,8 +89,17 @@ def pull(session: Session, **request: object) -> None:
 
 
 def _operate(session: Session, name: str, request: Json, show: Callable[[Json], None]) -> NoReturn:
+    if request.get("dry_run") and name != "switch":
+        _require_previews(session)
     result = follow(session.client, name, request, expected_key="group")
     session.finish(result, show, result["exit_code"])
+
+
+def _require_previews(session: Session) -> None:
+    """The daemon of 0.2.1 takes `dry_run` for these commands, and acts all the same."""
+    if "previews" not in session.client.get("/v1/version").get("features", ()):
+        message = "This daemon can't preview that command, so nothing was done."
+        raise Invalid.of("bad-request", message, "Upgrade it, or restart it if you just have.")
 
 
 def show_outcome(result: Json) -> None:
@@ -104,7 +137,19 @@ def show_outcome(result: Json) -> None:
             text.say(f"{outcome.capitalize()}. Nothing was changed.", "yellow")
 
 
+def _show_cancelled(result: Json) -> None:
+    for purpose in result["cancelled"]:
+        text.say(f"Cancelled {purpose}.")
+    if not result["cancelled"]:
+        text.say("Nothing is in flight.")
+
+
 def _show_dry_run(result: Json) -> None:
+    if not result["profile"]:
+        click.echo(
+            f"Would stop {result['previous_profile']}." if result["changes"] else "Nothing is running."
+        )
+        return
     if not result["changes"]:
         click.echo(f"{result['profile']} already runs this revision; a switch would do nothing.")
         return
@@ -121,4 +166,4 @@ def _show_pins(result: Json) -> None:
         click.echo(f"  {model['repository']}@{model['commit']}" if model["commit"] else f"  {model['name']}")
 
 
-COMMANDS = (switch, rollback, stop, pull)
+COMMANDS = (switch, rollback, stop, cancel, pull)

@@ -13,7 +13,7 @@ def profile_names(context: click.Context, _parameter: click.Parameter, begun: st
     given = context.find_root().params
     with contextlib.suppress(OSError):
         files = (given.get("config") or locations.chosen(given.get("is_system")).config).iterdir()
-        names = (it.stem for it in files if is_yaml(it) and it.stem.lower() != "host")
+        names = (file.stem for file in files if is_yaml(file) and file.stem.lower() != "host")
         return sorted(name for name in names if name.startswith(begun))
     return []
 

@@ -27,7 +27,9 @@ def litellm(session: Session, profile: str | None) -> None:
     hosts: dict[str | None, Json]
     if session.hosts:
         answers = {answer["host"]: answer for answer in fleet.ask_all(session, "/v1/endpoints")}
-        if missed := [Finding(**it) for answer in answers.values() for it in answer.get("findings", ())]:
+        if missed := [
+            Finding(**finding) for answer in answers.values() for finding in answer.get("findings", ())
+        ]:
             raise Unknown(*missed)
         hosts = {address_of(host): answers[host] for host in session.hosts}
     else:

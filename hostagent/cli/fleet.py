@@ -42,7 +42,7 @@ def report(session: Session, path: str, show: Callable[[Json], None]) -> NoRetur
             show(answer) if answer["reachable"] else text.show_findings(answer["findings"])
             click.echo()
             sys.stdout.flush()
-    reached = [it for it in answers.values() if it["reachable"]]
-    has_error = any(reports_error(it.get("findings", ())) for it in reached)
+    reached = [answer for answer in answers.values() if answer["reachable"]]
+    has_error = any(reports_error(answer.get("findings", ())) for answer in reached)
     exit_code = Exit.FAILED if has_error else Exit.DONE if len(reached) == len(answers) else Exit.UNKNOWN
     session.finish({"hosts": [answers[host] for host in session.hosts]}, lambda _: None, exit_code)

@@ -61,7 +61,7 @@ class _Follower:
         return [
             finding
             for finding in result["findings"]
-            if not any(finding["message"].endswith(it["message"]) for it in self._shown)
+            if not any(finding["message"].endswith(shown["message"]) for shown in self._shown)
         ]
 
     def _stream(self, name: str, request: Json) -> Json:

@@ -21,7 +21,7 @@ def create(session: Session, name: str, group: str | None) -> None:
     def show(result: Json) -> None:
         click.echo(result["key"])
         text.show_findings(result["findings"], to_errors=True)
-        text.say("Keep it now: only its hash is stored.")
+        text.say("Copy the key now. hostagent stores only its hash.")
 
     session.finish(session.client.post("/v1/keys", {"name": name, "group": group}), show)
 
@@ -35,13 +35,13 @@ def list_(session: Session) -> None:
             ("NAME", "GROUP", "CREATED", "BY", "REVOKED"),
             (
                 (
-                    it["name"],
-                    it["group"] or "all",
-                    text.clock(it["created_at"]),
-                    it["actor"].partition(" (")[0],
-                    it["revoked_at"] and text.clock(it["revoked_at"]),
+                    key["name"],
+                    key["group"] or "all",
+                    text.clock(key["created_at"]),
+                    key["actor"].partition(" (")[0],
+                    key["revoked_at"] and text.clock(key["revoked_at"]),
                 )
-                for it in result["keys"]
+                for key in result["keys"]
             ),
         )
 
@@ -53,7 +53,7 @@ def list_(session: Session) -> None:
 def revoke(session: Session, name: str) -> None:
     """Refuse a key from its next request on."""
     result = session.client.post(f"/v1/keys/{segment(name)}/revoke")
-    session.finish(result, lambda it: text.say(f"Revoked {it['name']}."))
+    session.finish(result, lambda key: text.say(f"Revoked {key['name']}."))
 
 
 for each in (create, list_, revoke):

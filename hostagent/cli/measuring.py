@@ -28,7 +28,8 @@ def show_comparison(comparison: Json) -> None:
         )
 
     rows = (
-        (it["context"], cell(it["decode"]), cell(it["prefill"]), it["verdict"]) for it in comparison["points"]
+        (point["context"], cell(point["decode"]), cell(point["prefill"]), point["verdict"])
+        for point in comparison["points"]
     )
     text.show_table(("CONTEXT", "DECODE, TOKENS/S", "PREFILL, TOKENS/S", "VERDICT"), rows)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from hostagent import quadlet, revision
+from hostagent.exits import Exit
 from hostagent.exporting import endpoints as exported_endpoints
 from hostagent.exporting.kserve import Placement, export
 from hostagent.findings import Finding, Invalid
@@ -63,7 +64,12 @@ def kserve(folder: Path, name: str, placement: dict[str, str]) -> dict[str, Any]
 
 
 def diagnose(source: Path | BinaryIO) -> dict[str, Any]:
-    return diagnosis.diagnose(saved_log.lines(source)).report()
+    message = "The compressed log was cut short, so its last lines are missing."
+    cut, warnings = Finding("file-unreadable", message, "Copy it again.", "warning"), list[Finding]()
+    found = diagnosis.diagnose(saved_log.lines(source, lambda: warnings.append(cut)))
+    report = replace(found, findings=(*found.findings, *warnings)).report()
+    # What is missing may be the cause.
+    return {**report, "exit_code": report["exit_code"] or Exit.UNKNOWN} if warnings else report
 
 
 def _read_gpus() -> Reading:

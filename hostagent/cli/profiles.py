@@ -63,7 +63,7 @@ def render(session: Session, profile: str) -> None:
         from hostagent.cli import offline
 
         result = {"unit": offline.render(session.locations, profile)}
-    session.finish(result, lambda it: click.echo(it["unit"], nl=False))
+    session.finish(result, lambda rendered: click.echo(rendered["unit"], nl=False))
 
 
 def _show_profiles(result: Json) -> None:

@@ -90,7 +90,8 @@ def _examine_url(
 
 def _show_quality(result: Json) -> None:
     text.show_table(
-        ("TASK", "OUTCOME", ""), ((it["name"], it["outcome"], it["reason"] or "") for it in result["tasks"])
+        ("TASK", "OUTCOME", ""),
+        ((task["name"], task["outcome"], task["reason"] or "") for task in result["tasks"]),
     )
     text.show_findings(result["findings"])
     click.echo(

@@ -36,7 +36,9 @@ def status(session: Session, watch: bool) -> None:
 
 @command()
 @profile_argument
-@click.option("-n", "--limit", type=COUNT, metavar="N", default=20, show_default=True, help="How many.")
+@click.option(
+    "-n", "--limit", type=COUNT, metavar="N", default=20, show_default=True, help="How many to show."
+)
 def history(session: Session, profile: str | None, limit: int) -> None:
     """Show past switches and findings."""
     session.finish(session.client.get("/v1/history", profile=profile, limit=limit), _show_history)
@@ -45,7 +47,9 @@ def history(session: Session, profile: str | None, limit: int) -> None:
 @command()
 @profile_argument
 @click.option("-f", "--follow", is_flag=True, help="Keep printing new lines.")
-@click.option("-n", "--lines", type=COUNT, metavar="N", default=100, show_default=True, help="How many.")
+@click.option(
+    "-n", "--lines", type=COUNT, metavar="N", default=100, show_default=True, help="How many to show."
+)
 def logs(session: Session, profile: str | None, follow: bool, lines: int) -> None:
     """Show a server's log; by default, the running one's."""
     with contextlib.suppress(KeyboardInterrupt):
@@ -95,7 +99,11 @@ def _show_status(result: Json) -> None:
                 else f"has {gateway['running']} request(s) running"
             )
             click.echo(f"The gateway of {group['name']} {doing}, and {gateway['waiting']} waiting.")
-    if switch := result["switch"]:
+        if until := group.get("probation_until"):
+            left = text.duration(max(until - time.time(), 0))
+            click.echo(f"{group['profile']} is on probation for {left} more; if it fails, it is rolled back.")
+    # An older daemon names only one.
+    for switch in filter(None, result.get("switches", [result["switch"]])):
         click.echo(f"Under way: {_action(switch)} by {switch['actor']}, at the step {switch['step']}.")
     if result["gpus"]:
         click.echo()
@@ -109,11 +117,12 @@ def _show_history(result: Json) -> None:
         return ", ".join(["forced"] * switch["forced"] + codes)
 
     text.show_table(
-        ("WHEN", "WHAT", "FROM", "OUTCOME", "TOOK", "BY", "NOTES"),
+        ("WHEN", "WHAT", "REVISION", "FROM", "OUTCOME", "TOOK", "BY", "NOTES"),
         (
             (
                 text.clock(switch["started_at"]),
                 _action(switch),
+                switch["revision"],
                 switch["previous_profile"],
                 switch["outcome"] or f"at {switch['step']}",
                 None if switch["duration_s"] is None else text.duration(switch["duration_s"]),
@@ -129,12 +138,12 @@ def _show_history(result: Json) -> None:
             ("OPENED", "CLEARED", "FINDING", ""),
             (
                 (
-                    text.clock(it["opened_at"]),
-                    text.clock(it["cleared_at"]) if it["cleared_at"] else "still open",
-                    it["code"],
-                    it["message"].partition("\n")[0],
+                    text.clock(episode["opened_at"]),
+                    text.clock(episode["cleared_at"]) if episode["cleared_at"] else "still open",
+                    episode["code"],
+                    episode["message"].partition("\n")[0],
                 )
-                for it in reversed(result["findings"])
+                for episode in reversed(result["findings"])
             ),
         )
 

@@ -64,12 +64,14 @@ def import_(
 
     if bool(source) == bool(container):
         raise click.UsageError("Give a FILE, - for standard input, or --container.")
-    if any("=" not in it for it in variables):
+    if any("=" not in variable for variable in variables):
         raise click.UsageError("Write --set as NAME=VALUE.")
     if container:
         launch, origin = importer.of_container(session.locations, container)
     else:
-        launch, origin = importer.of_file(str(source), pick, dict(it.partition("=")[::2] for it in variables))
+        launch, origin = importer.of_file(
+            str(source), pick, dict(variable.partition("=")[::2] for variable in variables)
+        )
     imported = importer.run(launch, origin, session.locations.config, name, save)
 
     def show(result: Json) -> None:
@@ -106,7 +108,11 @@ def doctor(session: Session, report: str | None) -> None:
             return error.findings[0]
 
     locations, configuration = session.locations, load_configuration(session.locations.config)
-    images = {it.image for it in configuration.profiles.values() if RUNTIMES[it.runtime].gpus(it)}
+    images = {
+        profile.image
+        for profile in configuration.profiles.values()
+        if RUNTIMES[profile.runtime].gpus(profile)
+    }
     # The daemon first: it brings Podman's socket up with it.
     daemon = ask("/v1/checkup")
     seen = survey.look(
@@ -131,7 +137,7 @@ def doctor(session: Session, report: str | None) -> None:
     }
     if result["report"]:
         answers = {f"{name}.json": ask(f"/v1/{name}") for name in ("status", "history", "diagnosis")}
-        parts = {name: it for name, it in answers.items() if isinstance(it, dict)}
+        parts = {name: answer for name, answer in answers.items() if isinstance(answer, dict)}
         files = {"doctor.json": result, "daemon.log": survey.daemon_log(locations), **parts}
         bundle.write(Path(result["report"]), configuration, files, Podman(locations).secret)
     session.finish(result, _show_checks, Exit.FAILED if has_error(findings) else Exit.DONE)
@@ -143,7 +149,11 @@ def _show_written(files: list[str], next_command: str) -> None:
 
 def _show_checks(result: Json) -> None:
     click.echo(
-        ", ".join(it if name == "system" else f"{name} {it}" for name, it in result["versions"].items() if it)
+        ", ".join(
+            version if name == "system" else f"{name} {version}"
+            for name, version in result["versions"].items()
+            if version
+        )
     )
     for check in result["checks"]:
         is_fine = all(finding["severity"] == "info" for finding in check["findings"])

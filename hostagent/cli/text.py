@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import click
 
+from hostagent.base.text import printable as printable
 from hostagent.cli.client import Json
 from hostagent.exits import Exit
 
@@ -40,11 +41,6 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: 
     for number, row in enumerate(cells):
         line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
         click.secho(indent + line, bold=number == 0)
-
-
-def printable(text: str) -> str:
-    """Keeps names and log lines from steering the terminal."""
-    return "".join(it if it.isprintable() or it in "\n\t" else ascii(it)[1:-1] for it in text)
 
 
 def duration(seconds: float) -> str:

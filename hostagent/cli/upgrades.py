@@ -16,13 +16,15 @@ from hostagent.cli.session import Session, command
 @command()
 @profile_argument
 @group_option
-@click.option("--check", "dry_run", is_flag=True, help="Pull, and say what moved; change nothing.")
+@click.option(
+    "--check", "dry_run", is_flag=True, help="Pull, and say whether the tag has a new image; change nothing."
+)
 @click.option(
     "--digest", metavar="sha256:…", help="Refuse unless the tag names this digest, as other hosts' did."
 )
 @click.option("--retry", is_flag=True, help="Try an image that was rejected before.")
 @click.option(
-    "--auto", is_flag=True, help="Every running profile that has upgrade.auto. The timer uses this."
+    "--auto", is_flag=True, help="Upgrade each running profile that sets upgrade.auto, as the timer does."
 )
 @wait_option
 @force_option
@@ -75,11 +77,11 @@ def _show_items(items: list[Json]) -> None:
         ("KIND", "NAME", "SIZE"),
         (
             (
-                it["kind"],
-                f"{it['name']} {it['id'][:12] if it['kind'] == 'image' else ''}",
-                format_bytes(it["size_bytes"]),
+                item["kind"],
+                f"{item['name']} {item['id'][:12] if item['kind'] == 'image' else ''}",
+                format_bytes(item["size_bytes"]),
             )
-            for it in items
+            for item in items
         ),
     )
 

@@ -3,6 +3,7 @@
 Scalars stay text, so `no`, `1.10` and `010` reach a server as they were typed.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +12,6 @@ from typing import BinaryIO, TypeAlias
 
 import yaml
 
-from hostagent.base.codec import encoding_of
 from hostagent.base.sizes import KIB
 from hostagent.findings import Finding, Invalid
 
@@ -94,7 +94,7 @@ def parse(path: Path, content: bytes, keeps_spelling: bool = False) -> Document:
 
 def decode(path: Path, content: bytes) -> str:
     try:
-        return content.decode(encoding_of(content))
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise _invalid(path, line, "file-encoding", "The file isn't UTF-8.", "Save it as UTF-8.") from error
@@ -127,7 +127,10 @@ class _Reader:
                 continue
             if found is not None:
                 raise self._error(
-                    event, "yaml-syntax", "A second YAML document starts here.", "Keep one a file."
+                    event,
+                    "yaml-syntax",
+                    "A second YAML document starts here.",
+                    "Put each YAML document in its own file.",
                 )
             if not isinstance(value, dict):
                 raise self._error(event, "yaml-syntax", "Expected settings.", "Write lines of `key: value`.")
@@ -137,7 +140,9 @@ class _Reader:
     def _value(self, event: yaml.Event, place: Place) -> Value:
         assert isinstance(event, yaml.NodeEvent)
         if len(place) > MAX_DEPTH:
-            raise self._error(event, "yaml-too-deep", f"Nested more than {MAX_DEPTH} deep.", "Flatten it.")
+            raise self._error(
+                event, "yaml-too-deep", f"Nested more than {MAX_DEPTH} deep.", "Use fewer levels."
+            )
         if isinstance(event, yaml.AliasEvent):
             return self._alias(event)
         values_before, characters_before = self.value_count, self.character_count

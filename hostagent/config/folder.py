@@ -83,7 +83,7 @@ def fingerprint(folder: Path) -> frozenset[tuple[str, int, int]] | None:
     """Changes when any file in it does."""
     try:
         with os.scandir(folder) as entries:
-            found = ((it.name, it.stat(follow_symlinks=it.is_file())) for it in entries)
+            found = ((entry.name, entry.stat(follow_symlinks=entry.is_file())) for entry in entries)
             return frozenset((name, status.st_ino, status.st_ctime_ns) for name, status in found)
     except OSError:
         return None
@@ -164,7 +164,7 @@ def _findings(file: Validated[S], mistakes: Iterable[Mistake]) -> list[Finding]:
 def _load_file(kind: type[S], name: str, paths: list[Path]) -> Validated[S]:
     path = paths[-1]
     if not values.NAME.fullmatch(name):
-        message = f"No unit can carry the name {values.quoted(name)}."
+        message = f"A systemd unit can't have the name {values.quoted(name)}."
         raise Invalid(Finding("bad-name", message, values.NAME_RULE, file=str(path), line=1))
     if len(paths) > 1:
         message = f"{paths[0].name} has the same name."

@@ -40,6 +40,7 @@ class Watch(Settings):
     interval_s: values.Seconds = Field(default=5, alias="interval")
     headroom: values.GpuShare = values.Share(fraction=0.02)
     release_timeout_s: values.Seconds = Field(default=60, alias="release_timeout")
+    restart_hung: values.Switch = True
 
 
 class JudgeSettings(Settings):
@@ -80,6 +81,7 @@ class Host(Settings):
     quality: QualitySettings = Field(default_factory=QualitySettings)
     notify: Notify = Field(default_factory=Notify)
     read_ahead: values.Switch = True
+    probation_s: values.SecondsOrNone = Field(default=600, alias="probation")
     metrics: Metrics | None = None
     hub_cache: values.Folder | None = None
     hub_token_secret: values.Name | None = None

@@ -76,5 +76,12 @@ def _keys_at(kind: type[Settings], place: tuple[str | int, ...]) -> list[str]:
     for part in place:
         if field := kind.model_fields.get(str(part)):
             candidates = (field.annotation, *get_args(field.annotation))
-            kind = next((it for it in candidates if isinstance(it, type) and issubclass(it, Settings)), kind)
+            kind = next(
+                (
+                    candidate
+                    for candidate in candidates
+                    if isinstance(candidate, type) and issubclass(candidate, Settings)
+                ),
+                kind,
+            )
     return [field.alias or name for name, field in kind.model_fields.items()]

@@ -171,6 +171,11 @@ def parse_seconds(text: str) -> int:
     raise BadValue(f"{quoted(text)} isn't a duration.", "Write it like 90s, 15m or 1h.")
 
 
+def parse_seconds_or_none(text: str) -> int:
+    is_none = re.fullmatch(r"0+(\.0*)?\s*([a-z]*)|off|false|no|none", text.strip().lower())
+    return 0 if is_none and (is_none[2] or "") in _SECONDS else parse_seconds(text)
+
+
 def parse_address(text: str) -> str:
     try:
         if "%" not in text:
@@ -235,6 +240,7 @@ Folder = Annotated[
     str, scalar(matching(r"/.{0,4000}", "an absolute path", "Begin it with /.")), AfterValidator(parse_path)
 ]
 Seconds = Annotated[int, scalar(parse_seconds)]
+SecondsOrNone = Annotated[int, scalar(parse_seconds_or_none)]
 Port = Annotated[int, scalar(whole_number(1, 65535))]
 GpuCount = Annotated[int, scalar(whole_number(1, MAX_GPUS))]
 Address = Annotated[str, scalar(parse_address)]

@@ -24,9 +24,9 @@ def write(
     path: Path, configuration: Configuration, parts: Mapping[str, Any], read_secret: Callable[[str], str]
 ) -> None:
     settings = {
-        name: it.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
-        for name, it in {"host": configuration.host, **configuration.profiles}.items()
-        if it
+        name: settings.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
+        for name, settings in {"host": configuration.host, **configuration.profiles}.items()
+        if settings
     }
     secrets = sorted(_secret_values(settings, read_secret), key=len, reverse=True)
     files = {**parts, "configuration.json": _masked(settings, is_free_form=False)}
@@ -65,7 +65,7 @@ def _masked(value: Any, is_free_form: bool) -> Any:
         return [_masked(item, is_free_form) for item in value]
     if not (is_free_form and isinstance(value, str)):
         return value
-    return "=".join(it if _HARMLESS.fullmatch(it) else "[left out]" for it in value.split("=", 1))
+    return "=".join(part if _HARMLESS.fullmatch(part) else "[left out]" for part in value.split("=", 1))
 
 
 def _secret_values(value: Any, read_secret: Callable[[str], str], is_name: bool = False) -> Iterator[str]:

@@ -64,7 +64,7 @@ class Checkup:
     def _gpus(self) -> list[str]:
         """Before any profile needs one, the first card stands for all."""
         profiles = self.configuration.profiles.values()
-        wanted = sorted({gpu for it in profiles for gpu in RUNTIMES[it.runtime].gpus(it)})
+        wanted = sorted({gpu for profile in profiles for gpu in RUNTIMES[profile.runtime].gpus(profile)})
         return wanted if profiles or not self.survey.reading.cards else ["0"]
 
     def _systemd(self) -> Iterator[Finding]:
@@ -117,7 +117,7 @@ class Checkup:
         for image, cuda in self.survey.image_cuda.items():
             version, branch = _numbers(cuda), _numbers(driver)[0]
             least, own = (
-                max((it for key, it in DRIVER_OF_CUDA.items() if key <= upto), default=0)
+                max((driver for key, driver in DRIVER_OF_CUDA.items() if key <= upto), default=0)
                 for upto in ((version[0], 0), version)
             )
             fix = "Use an image for an older CUDA, or: sudo dnf upgrade 'nvidia-*' && sudo reboot"
@@ -208,7 +208,7 @@ class Checkup:
                 "units-unknown", "Units can't be checked without the daemon.", self.daemon.fix, "warning"
             )
         else:
-            yield from (Finding(**it) for it in self.daemon["findings"])
+            yield from (Finding(**finding) for finding in self.daemon["findings"])
 
 
 def _numbers(version: str) -> tuple[int, ...]:

@@ -39,7 +39,9 @@ def describe(configuration: Configuration, keys: Sequence[Key] = ()) -> dict[str
                 "has_gateway": gateway is not None,
                 "has_tls": bool(gateway and gateway.tls),
                 "needs_key": bool(gateway and gateway.needs_key(has_keys or not address.is_loopback)),
-                "aliases": {alias: it.chain for alias, it in gateway.aliases.items()} if gateway else {},
+                "aliases": {alias: target.chain for alias, target in gateway.aliases.items()}
+                if gateway
+                else {},
                 "profiles": profiles,
             }
         )

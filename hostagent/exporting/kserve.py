@@ -48,8 +48,10 @@ def export(
     # A model that isn't pinned would be named by its hub id, and not by its place on the volume.
     entry = "model.gguf" if RUNTIMES[pins.runtime].weight_format == "gguf" else ""
     models = [
-        it if it.files or it.reference.is_path else replace(it, files=(ModelFile("", "", 0),), entry=entry)
-        for it in pins.models
+        model
+        if model.files or model.reference.is_path
+        else replace(model, files=(ModelFile("", "", 0),), entry=entry)
+        for model in pins.models
     ]
     revision = build(pins.profile, profile, configuration.valid_host(), read_gpus, pins.image, models)
     name = re.sub(r"^(?![a-z])", "m", re.sub(r"[^a-z0-9]+", "-", revision.profile.lower()))[:45].strip("-")

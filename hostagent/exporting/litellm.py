@@ -27,7 +27,9 @@ def configuration(hosts: Mapping[str | None, Json], only: str | None) -> tuple[J
     for address, host in hosts.items():
         for group in host["groups"]:
             entries = [
-                it for it in _entries(group) if only is None or any(p["name"] == only for p in it.profiles)
+                entry
+                for entry in _entries(group)
+                if only is None or any(p["name"] == only for p in entry.profiles)
             ]
             listen = ipaddress.ip_address(group["listen"])
             where = (address or host["hostname"]) if listen.is_unspecified else str(listen)
@@ -39,7 +41,7 @@ def configuration(hosts: Mapping[str | None, Json], only: str | None) -> tuple[J
                 flags=re.ASCII,
             ).upper()
             for entry in entries:
-                needs_key = group["needs_key"] or any(it["has_own_key"] for it in entry.profiles)
+                needs_key = group["needs_key"] or any(profile["has_own_key"] for profile in entry.profiles)
                 models.append(_model(entry, url, f"os.environ/{variable}" if needs_key else "none"))
                 fallbacks[entry.name] = list(
                     dict.fromkeys([*fallbacks.get(entry.name, ()), *entry.fallbacks])
@@ -50,7 +52,10 @@ def configuration(hosts: Mapping[str | None, Json], only: str | None) -> tuple[J
                 )
     if not models:
         known = [
-            it["name"] for host in hosts.values() for group in host["groups"] for it in group["profiles"]
+            profile["name"]
+            for host in hosts.values()
+            for group in host["groups"]
+            for profile in group["profiles"]
         ]
         raise Invalid.of(
             "unknown-profile", "There is no such model server to export.", suggest(only or "", known)
@@ -58,10 +63,14 @@ def configuration(hosts: Mapping[str | None, Json], only: str | None) -> tuple[J
 
     names = {model["model_name"] for model in models}
     chains = [
-        {name: kept} for name, chain in fallbacks.items() if (kept := [it for it in chain if it in names])
+        {name: kept}
+        for name, chain in fallbacks.items()
+        if (kept := [link for link in chain if link in names])
     ]
-    variables = sorted({key for it in models if (key := it["litellm_params"]["api_key"]) != "none"})
-    wanted = ", ".join(it.removeprefix("os.environ/") for it in ("LITELLM_MASTER_KEY", *variables))
+    variables = sorted({key for model in models if (key := model["litellm_params"]["api_key"]) != "none"})
+    wanted = ", ".join(
+        variable.removeprefix("os.environ/") for variable in ("LITELLM_MASTER_KEY", *variables)
+    )
     findings.append(Finding("export-note", f"LiteLLM needs {wanted} in its environment.", "", "info"))
     return {
         "model_list": models,
@@ -72,7 +81,7 @@ def configuration(hosts: Mapping[str | None, Json], only: str | None) -> tuple[J
 
 def _entries(group: Json) -> Iterator[_Entry]:
     """The group's own name means whichever of its profiles runs."""
-    profiles = {it["name"]: it for it in group["profiles"]}
+    profiles = {profile["name"]: profile for profile in group["profiles"]}
     if not profiles:
         return
     every = list(profiles.values())
@@ -81,19 +90,23 @@ def _entries(group: Json) -> Iterator[_Entry]:
     if not group["has_gateway"]:
         # vLLM refuses any name but its own, so LiteLLM must try each.
         first = profiles.get(group["default"], every[0])
-        others = {it["served_name"]: it["name"] for it in every if it["served_name"] != first["served_name"]}
+        others = {
+            profile["served_name"]: profile["name"]
+            for profile in every
+            if profile["served_name"] != first["served_name"]
+        }
         yield _Entry(group["name"], first["served_name"], every, list(others.values()))
         return
     yield _Entry(group["name"], ACTIVE, every, [])
     for alias, (meant, *fallback) in group["aliases"].items():
         if alias != ANY_OTHER_NAME:
-            chain = [group["name"] if it == ACTIVE else it for it in fallback]
+            chain = [group["name"] if other == ACTIVE else other for other in fallback]
             yield _Entry(alias, alias, [profiles[meant]] if meant in profiles else every, chain)
 
 
 def _model(entry: _Entry, url: str, api_key: str) -> Json:
-    contexts = [it["context"] for it in entry.profiles]
-    info = {"mode": "embedding" if all(it["is_embedding"] for it in entry.profiles) else "chat"}
+    contexts = [profile["context"] for profile in entry.profiles]
+    info = {"mode": "embedding" if all(profile["is_embedding"] for profile in entry.profiles) else "chat"}
     return {
         "model_name": entry.name,
         "litellm_params": {"model": f"openai/{entry.asks_for}", "api_base": url, "api_key": api_key},

@@ -27,5 +27,6 @@ def replace_file(path: Path, content: bytes) -> None:
 
 def free_bytes(folders: Iterable[Path]) -> dict[str, int]:
     """For each disk that these folders are on, or would be."""
-    existing = (next(it for it in (folder, *folder.parents) if os.path.exists(it)) for folder in folders)  # noqa: PTH110
-    return {str(it): shutil.disk_usage(it).free for it in {it.stat().st_dev: it for it in existing}.values()}
+    existing = (next(filter(os.path.exists, (folder, *folder.parents))) for folder in folders)
+    one_per_disk = {folder.stat().st_dev: folder for folder in existing}.values()
+    return {str(folder): shutil.disk_usage(folder).free for folder in one_per_disk}

@@ -124,8 +124,8 @@ class Hub:
                 done_bytes += file.size_bytes
                 report(done_bytes, total_bytes)
             files = [
-                model_files.describe(it.name, self._snapshot(listing, it), dated=False)
-                for it in listing.files
+                model_files.describe(file.name, self._snapshot(listing, file), dated=False)
+                for file in listing.files
             ]
         return Model(
             listing.reference,
@@ -200,7 +200,7 @@ class Hub:
         self._cache.mkdir(parents=True, exist_ok=True)
         partial = (self._blob(listing, file).with_suffix(".partial") for file in missing)
         needed = sum(file.size_bytes for file in missing) - sum(
-            it.stat().st_size for it in partial if it.exists()
+            file.stat().st_size for file in partial if file.exists()
         )
         free = shutil.disk_usage(self._cache).free
         if missing and free < needed + SPARE_DISK_BYTES:

@@ -1,11 +1,11 @@
-"""Tells someone how an unattended upgrade went."""
+"""Tells someone what the daemon did unattended: an upgrade, a rollback or a restart."""
 
 import http.client
 import json
 import socket
 import subprocess
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from hostagent.config.host import Notify
@@ -14,10 +14,11 @@ from hostagent.findings import Failure, Finding
 TIMEOUT_S = 30
 
 
-def send(settings: Notify, read_secret: Callable[[str], str], result: dict[str, Any]) -> Iterator[Finding]:
+def send(settings: Notify, read_secret: Callable[[str], str], result: Mapping[str, Any]) -> Iterator[Finding]:
     """Gives what went wrong. `text` is the key that Slack and Mattermost show."""
     causes = " ".join(finding["message"] for finding in result["findings"])
-    summary = f"{socket.gethostname()}: upgrade of {result['profile']}: {result['outcome']}. {causes}".strip()
+    action = {"rollback": "rollback to", "restart": "restart of"}.get(result.get("kind", ""), "upgrade of")
+    summary = f"{socket.gethostname()}: {action} {result['profile']}: {result['outcome']}. {causes}".strip()
     body = json.dumps({"text": summary, **result}).encode()
     if settings.command:
         try:

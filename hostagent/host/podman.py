@@ -41,6 +41,8 @@ class ContainerSummary:
     is_running: bool = True
     is_removed_on_exit: bool = False
     unit: str | None = None
+    addresses: frozenset[tuple[str, int]] = frozenset()
+    """Where it publishes `ports`. An empty address means all of the host's."""
 
 
 class Podman:
@@ -101,7 +103,11 @@ class Podman:
             pulled = (reference, f"{reference}:latest")
             tags = self._client.images.get(image_id).tags
             for name in (
-                [it for it in tags if it in pulled or it.endswith(f":hostagent-{image_id[:12]}")]
+                [
+                    existing
+                    for existing in tags
+                    if existing in pulled or existing.endswith(f":hostagent-{image_id[:12]}")
+                ]
                 if tags
                 else [image_id]
             ):
@@ -164,9 +170,8 @@ class Podman:
                 is_removed_on_exit=bool(item.get("AutoRemove")),
                 unit=(item.get("Labels") or {}).get("PODMAN_SYSTEMD_UNIT"),
                 profile=(item.get("Labels") or {}).get(PROFILE_LABEL),
-                ports=frozenset(
-                    port["host_port"] for port in item.get("Ports") or () if item["State"] == "running"
-                ),
+                ports=frozenset(port for _, port in _published(item)),
+                addresses=_published(item),
             )
             for item in listed
         ]
@@ -230,3 +235,13 @@ class Podman:
             raise Refused.of(
                 code, f"Can't {action}: {cause}.", fix if code == "image-missing" else "See `podman info`."
             ) from error
+
+
+def _published(container: dict[str, Any]) -> frozenset[tuple[str, int]]:
+    """Only TCP ports can clash with a model server's."""
+    return frozenset(
+        (mapping.get("host_ip") or "", mapping["host_port"] + offset)
+        for mapping in container.get("Ports") or ()
+        if container["State"] == "running" and "tcp" in (mapping.get("protocol") or "tcp")
+        for offset in range(mapping.get("range") or 1)
+    )

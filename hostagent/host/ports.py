@@ -18,14 +18,23 @@ def bind_error(address: str, port: int) -> OSError | None:
     return None
 
 
-def holder(port: int, containers: Sequence[ContainerSummary]) -> ContainerSummary | None:
-    if published := next((it for it in containers if port in it.ports), None):
-        return published
+def holder(port: int, containers: Sequence[ContainerSummary], address: str = "") -> ContainerSummary | None:
+    for container in containers:
+        addresses = [own for own, number in container.addresses if number == port] or [""]
+        if port in container.ports and any(_overlap(own, address) for own in addresses):
+            return container
     # On the host's network nothing is published, but the socket is in the container's cgroup.
     try:
         command = ["ss", "--no-header", "--listening", "--tcp", "--numeric", "--cgroup", f"sport = :{port}"]
         listing = subprocess.run(command, capture_output=True, text=True, timeout=30).stdout
     except (OSError, subprocess.TimeoutExpired):
         return None
-    ids = re.findall(r"libpod-(?:payload-)?([0-9a-f]{64})", listing)
-    return next((it for it in containers if it.id in ids), None)
+    sockets = re.findall(
+        rf"\[?([\w.:*]+?)\]?(?:%\S+)?:{port} .*libpod-(?:payload-)?([0-9a-f]{{64}})", listing
+    )
+    ids = {container_id for own, container_id in sockets if _overlap(own, address)}
+    return next((container for container in containers if container.id in ids), None)
+
+
+def _overlap(one: str, other: str) -> bool:
+    return one == other or not {one, other}.isdisjoint({"", "*", "0.0.0.0", "::"})

@@ -18,6 +18,10 @@ PROMPT = probes.PROMPT
 DRAFT_TOKENS = 8
 
 
+class Silent(Failure):
+    """The server gave no answer at all, not even a refusal."""
+
+
 class Servers:
     def is_healthy(self, revision: Revision) -> bool:
         try:
@@ -37,9 +41,10 @@ class Servers:
     def activity(
         self, revision: Revision, metrics: ActivityMetrics, api_key: str | None
     ) -> tuple[float, float]:
-        """How many requests are running, and a sum that grows while they progress."""
+        """How many requests are running, and a sum that changes while they progress."""
         text = _request(revision, "/metrics", api_key, timeout_s=HEALTH_TIMEOUT_S).decode(errors="replace")
-        return metric(text, metrics.running) or 0, sum(metric(text, name) or 0 for name in metrics.counters)
+        moving = (*metrics.counters, *metrics.gauges)
+        return metric(text, metrics.running) or 0, sum(metric(text, name) or 0 for name in moving)
 
     def pages(self, revision: Revision, paths: Sequence[str], api_key: str | None) -> dict[str, str]:
         """Those that the server has."""
@@ -76,7 +81,8 @@ def _request(
     try:
         return Endpoint(revision.server_url, api_key).fetch(path, timeout_s=timeout_s)
     except RequestFailed as failure:
-        raise _no_answer(revision, f"{path} failed: {failure.cause}") from failure
+        kind = Failure if failure.status else Silent
+        raise kind(*_no_answer(revision, f"{path} failed: {failure.cause}").findings) from failure
 
 
 def _no_answer(revision: Revision, cause: str) -> Failure:

@@ -78,6 +78,22 @@ class Systemd:
         return states
 
     def details(self, unit: str) -> UnitDetails:
+        get = self._properties(unit)
+        return UnitDetails(
+            load_state=get("Unit", "LoadState"),
+            source_path=get("Unit", "SourcePath"),
+            invocation=bytes(get("Unit", "InvocationID")).hex() or None,
+            active_since=get("Unit", "ActiveEnterTimestamp") / 1e6 or None,
+            restarts=get("Service", "NRestarts"),
+            exit_status=get("Service", "ExecMainStatus") or None,
+        )
+
+    def cpu_s(self, unit: str) -> float | None:
+        """What the unit's processes have used in this run, where systemd counts it."""
+        used_ns = self._properties(unit)("Service", "CPUUsageNSec")
+        return None if used_ns == 2**64 - 1 else float(used_ns / 1e9)
+
+    def _properties(self, unit: str) -> Callable[[str, str], Any]:
         path = _call(f"read {unit}", self._manager.LoadUnit, unit)
 
         def get(interface: str, name: str) -> Any:
@@ -86,13 +102,7 @@ class Systemd:
             message = (BUS_NAME, path, "org.freedesktop.DBus.Properties", "Get", arguments)
             return _call(f"read {unit}", self._bus.con.call_sync, *message, None, 0, -1, None)[0]
 
-        return UnitDetails(
-            load_state=get("Unit", "LoadState"),
-            source_path=get("Unit", "SourcePath"),
-            invocation=bytes(get("Unit", "InvocationID")).hex() or None,
-            active_since=get("Unit", "ActiveEnterTimestamp") / 1e6 or None,
-            restarts=get("Service", "NRestarts"),
-        )
+        return get
 
     def _follow(self, unit: str, is_start: bool) -> Future[str]:
         verb, enqueue = ("start", self._manager.StartUnit) if is_start else ("stop", self._manager.StopUnit)

@@ -44,10 +44,12 @@ class UnitDetails:
     """Names the latest run in the journal."""
     active_since: float | None
     restarts: int
+    exit_status: int | None = None
+    """Of the last run that has ended."""
 
 
 def ended(job: Future[str], deadline_s: float) -> str:
-    """The job's result. One that hangs must not hold the host's lock for good."""
+    """The job's result. One that hangs must not keep its group's turn for good."""
     try:
         return job.result(deadline_s)
     except TimeoutError:

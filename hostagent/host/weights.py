@@ -155,5 +155,5 @@ def _select_checkpoint(names: list[str], reference: ModelReference) -> Selection
     for expected, present in shards.items():
         if present < expected:
             message = f"{reference.name} has {present} of its {expected} shards."
-            raise Refused.of("model-missing", message, "Fetch the rest.")
+            raise Refused.of("model-missing", message, "Fetch the missing shards.")
     return Selection(needed, "")

@@ -36,7 +36,9 @@ def _launch(name: str, service: dict[str, Any]) -> Launch:
     if deploy := service.pop("deploy", None):
         resources = deploy.pop("resources", {})
         service["gpus"] = resources.get("reservations", {}).get("devices") or service.get("gpus", [])
-        service |= {key: it for key, it in resources.get("limits", {}).items() if key in ("cpus", "memory")}
+        service |= {
+            key: limit for key, limit in resources.get("limits", {}).items() if key in ("cpus", "memory")
+        }
         launch.findings += (left_out(f"deploy.{key}") for key in deploy)
     launch.options += (option for key, value in service.items() for option in _options(key, value))
     return launch
@@ -51,38 +53,43 @@ def _options(key: str, value: Any) -> Iterator[Option]:
     match key, value:
         case "environment", dict():
             yield from (
-                Option("env", name if isinstance(it, Blank) else f"{name}={it}") for name, it in value.items()
+                Option("env", name if isinstance(item, Blank) else f"{name}={item}")
+                for name, item in value.items()
             )
         case "environment", _:
-            yield from (Option("env", it) for it in items)
+            yield from (Option("env", item) for item in items)
         case "ports", _:
-            for it in items:
+            for item in items:
                 parts = (
-                    [it]
-                    if isinstance(it, str)
-                    else [it.get(part) for part in ("host_ip", "published", "target")]
+                    [item]
+                    if isinstance(item, str)
+                    else [item.get(part) for part in ("host_ip", "published", "target")]
                 )
                 yield Option("publish", ":".join(filter(None, parts)))
         case "volumes", _:
-            for it in items:
-                if isinstance(it, str):
-                    yield Option("volume", it)
+            for item in items:
+                if isinstance(item, str):
+                    yield Option("volume", item)
                 else:
-                    yield Option("mount", ",".join(f"{k}={v}" for k, v in it.items() if isinstance(v, str)))
+                    yield Option("mount", ",".join(f"{k}={v}" for k, v in item.items() if isinstance(v, str)))
         case "gpus", _:
-            for it in items:
-                ids = isinstance(it, dict) and ",".join(it.get("device_ids", ()))
+            for item in items:
+                ids = isinstance(item, dict) and ",".join(item.get("device_ids", ()))
                 yield Option(
-                    "gpus", f"device={ids}" if ids else it if isinstance(it, str) else it.get("count", "all")
+                    "gpus",
+                    f"device={ids}" if ids else item if isinstance(item, str) else item.get("count", "all"),
                 )
         case "ulimits", _:
-            for name, it in value.items():
+            for name, entry in value.items():
                 yield Option(
-                    "ulimit", f"{name}={it}" if isinstance(it, str) else f"{name}={it['soft']}:{it['hard']}"
+                    "ulimit",
+                    f"{name}={entry}"
+                    if isinstance(entry, str)
+                    else f"{name}={entry['soft']}:{entry['hard']}",
                 )
         case "healthcheck", _:
             yield Option("health-cmd", " ".join(_words(value.get("test", []))))
         case _, dict():
             yield from (Option(RENAMED.get(key, key.replace("_", "-")), f"{k}={v}") for k, v in value.items())
         case _:
-            yield from (Option(RENAMED.get(key, key.replace("_", "-")), str(it)) for it in items)
+            yield from (Option(RENAMED.get(key, key.replace("_", "-")), str(item)) for item in items)

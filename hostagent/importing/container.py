@@ -48,7 +48,9 @@ class Container:
     findings: list[Finding] = field(default_factory=list)
 
     def take(self, options: list[Option]) -> None:
-        if managed := dict.fromkeys(f"--{it.name}" for it in options if MANAGED.fullmatch(it.name)):
+        if managed := dict.fromkeys(
+            f"--{option.name}" for option in options if MANAGED.fullmatch(option.name)
+        ):
             self.findings.append(noted(f"The unit takes the place of {', '.join(managed)}."))
         for option in options:
             self._take(*option)
@@ -99,7 +101,9 @@ class Container:
                 self.health = found[1], found[2]
             case "env-file":
                 self.findings.append(
-                    left_out(f"the variables in {value}", "Copy them to env, and any token to secrets.")
+                    left_out(
+                        f"the variables in {value}", "Copy its variables to env, and any token to secrets."
+                    )
                 )
             case "":
                 self.podman_args.append(value)
@@ -113,20 +117,24 @@ class Container:
         if source.startswith((".", "~")):
             source = os.path.normpath(self.folder / re.sub(r"^~(?=/|$)", lambda _: self.home, source))
         # The private label would lock the old container, and any other, out of the same files.
-        kept = ["z" if it == "Z" else it for it in options if it and it not in ("cached", "delegated")]
+        kept = [
+            "z" if option == "Z" else option
+            for option in options
+            if option and option not in ("cached", "delegated")
+        ]
         if "Z" in options:
             self.findings.append(noted(f"The volume at {target} has the shared label z, in place of Z."))
         self.volumes.append(Mount(source.rstrip("/") or "/", target.rstrip("/") or "/", tuple(kept)))
 
     def _add_gpus(self, request: str) -> None:
         if found := re.search(r"device=((?:[^,=]+(?:,|$))+)", request):
-            listed = [it.removeprefix("nvidia.com/gpu=") for it in found[1].strip(",").split(",")]
+            listed = [word.removeprefix("nvidia.com/gpu=") for word in found[1].strip(",").split(",")]
         elif found := re.fullmatch(r"(?:count=)?(\d{1,2})(,.*)?", request):
             listed = [str(index) for index in range(int(found[1]))]
         else:
             listed = ["all"]
         self.has_every_gpu |= "all" in listed
-        self.gpus += [it for it in listed if it != "all" and it not in self.gpus]
+        self.gpus += [word for word in listed if word != "all" and word not in self.gpus]
 
     def _narrow_gpus(self, variable: str) -> None:
         """In a container that has only its own GPUs, the host's indexes would name none."""
@@ -138,14 +146,14 @@ class Container:
             return
         is_relative = variable.startswith("CUDA") and self.gpus
         self.gpus = [
-            self.gpus[int(it)] if is_relative and it.isdigit() and int(it) < len(self.gpus) else it
-            for it in re.split(r", ?", listed)
+            self.gpus[int(word)] if is_relative and word.isdigit() and int(word) < len(self.gpus) else word
+            for word in re.split(r", ?", listed)
         ]
         self.findings.append(noted(f"{variable} became gpus."))
 
 
 def _fields(text: str) -> dict[str, str]:
-    return {key: value or "true" for key, _, value in (it.partition("=") for it in text.split(","))}
+    return {key: value or "true" for key, _, value in (word.partition("=") for word in text.split(","))}
 
 
 def _first(fields: dict[str, str], *keys: str) -> str:

@@ -31,7 +31,7 @@ class _Dumper(yaml.SafeDumper):
     """Profiles are read as text, so a number needs no quotes."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {  # noqa: RUF012
-        first: [it for it in resolvers if it[0].endswith((":null", ":bool", ":merge"))]
+        first: [resolver for resolver in resolvers if resolver[0].endswith((":null", ":bool", ":merge"))]
         for first, resolvers in yaml.SafeDumper.yaml_implicit_resolvers.items()
     }
 
@@ -51,7 +51,10 @@ def write(translation: Translation, name: str | None) -> Draft:
 
     settings = shown(translation.settings)
     body = yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
-    findings = [replace(it, message=secrecy.redact(show_gaps(it.message))) for it in translation.findings]
+    findings = [
+        replace(finding, message=secrecy.redact(show_gaps(finding.message)))
+        for finding in translation.findings
+    ]
     for gap in dict.fromkeys(gaps):
         fix = (
             "Put its result in the profile."
@@ -65,8 +68,14 @@ def write(translation: Translation, name: str | None) -> Draft:
     name = _name(name, settings)
     if not gaps:
         findings += _review(name, body)
-    comments = (f"# {line}\n" for it in findings for line in f"{it.message} {it.fix}".strip().splitlines())
-    return Draft(name, "".join(it for it in comments if it[:-1].isprintable()) + body, tuple(findings))
+    comments = (
+        f"# {line}\n"
+        for finding in findings
+        for line in f"{finding.message} {finding.fix}".strip().splitlines()
+    )
+    return Draft(
+        name, "".join(comment for comment in comments if comment[:-1].isprintable()) + body, tuple(findings)
+    )
 
 
 def _name(given: str | None, settings: dict[str, Any]) -> str:
@@ -82,13 +91,14 @@ def _review(name: str, body: str) -> Iterator[Finding]:
         problems = list(checked.findings)
         if (profile := checked.settings) and not problems:
             problems += (
-                Finding(it.code, it.message, it.fix) for it in RUNTIMES[profile.runtime].review(profile)
+                Finding(mistake.code, mistake.message, mistake.fix)
+                for mistake in RUNTIMES[profile.runtime].review(profile)
             )
             if not problems and "model" in RUNTIMES[profile.runtime].keys:
                 yield from _additions(name, profile)
     except Invalid as error:
         problems = list(error.findings)
-    yield from (replace(it, file=None, line=None) for it in problems)
+    yield from (replace(problem, file=None, line=None) for problem in problems)
 
 
 def _additions(name: str, profile: Profile) -> Iterator[Finding]:
@@ -100,9 +110,9 @@ def _additions(name: str, profile: Profile) -> Iterator[Finding]:
         for flag in flags
     }
     added = [
-        f"{it.name} {it.value or ''}".strip()
-        for it in Flags(args[: len(args) - len(profile.args)]).all
-        if it.name not in {*asked, *runtime.reserved_flags}
+        f"{flag.name} {flag.value or ''}".strip()
+        for flag in Flags(args[: len(args) - len(profile.args)]).all
+        if flag.name not in {*asked, *runtime.reserved_flags}
     ]
     if added:
         yield noted(f"hostagent adds {', '.join(added)}.", "Your own flags in args take their place.")

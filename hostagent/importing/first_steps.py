@@ -53,7 +53,7 @@ def host_text(
     token_secret: str | None = None,
     hub_cache: str | None = None,
 ) -> str:
-    cards = [(it.name, it.total_bytes) for it in reading.cards if not it.is_slice]
+    cards = [(card.name, card.total_bytes) for card in reading.cards if not card.is_slice]
     lines = [
         f"  - {{name: {json.dumps(name)}, memory: {size / GIB:.2f} GiB, count: {len(list(alike))}}}"
         for (name, size), alike in itertools.groupby(cards)
@@ -76,7 +76,9 @@ def host_text(
 def example(name: str) -> dict[str, str]:
     """An example host's files."""
     prefixes = (sys.prefix, site.getuserbase())
-    found = {it.name: it for prefix in prefixes for it in Path(prefix).glob("share/hostagent/profiles/*")}
+    found = {
+        path.name: path for prefix in prefixes for path in Path(prefix).glob("share/hostagent/profiles/*")
+    }
     if name not in found:
         raise Invalid.of("unknown-example", f"There is no example host {name}.", suggest(name, found))
     return {file.name: file.read_text() for file in sorted(found[name].glob("*.yaml"))}
@@ -85,12 +87,12 @@ def example(name: str) -> dict[str, str]:
 def existing(folder: Path, name: str) -> Path | None:
     """The file that the configuration would take for the same one."""
     stem = Path(name).stem.lower()
-    return next((it for it in folder.glob("*") if is_yaml(it) and it.stem.lower() == stem), None)
+    return next((file for file in folder.glob("*") if is_yaml(file) and file.stem.lower() == stem), None)
 
 
 def write_new(folder: Path, files: Mapping[str, str]) -> list[str]:
     """All of them, or none."""
-    if there := [str(it) for name in files if (it := existing(folder, name))]:
+    if there := [str(found) for name in files if (found := existing(folder, name))]:
         raise Refused.of(
             "file-exists", f"Already there: {', '.join(there)}.", "Edit it, or move it away first."
         )

@@ -92,7 +92,12 @@ def _moved_address(host: Host, listen: str | None, port: int | None) -> Iterator
             f"Clients reach it at {listen or host.listen}:{port}, "
             f"but host.yaml has {host.listen}:{host.port}."
         )
-        yield Finding("port-differs", message, "Change listen and port there, or give it a group.", "warning")
+        yield Finding(
+            "port-differs",
+            message,
+            "Change listen and port in host.yaml, or give the profile a group.",
+            "warning",
+        )
 
 
 def _moved_cache(host: Host, hub_cache: str | None) -> Iterator[Finding]:

@@ -12,23 +12,26 @@ AUTOMATIC = {"container", "HOME", "HOSTNAME", "PATH", "TERM"}
 
 def launch(container: dict[str, Any], image_env: list[str] | None = None) -> Launch:
     settings, host = container["Config"], container["HostConfig"]
-    env = dict(it.partition("=")[::2] for it in settings.get("Env") or ())
+    env = dict(variable.partition("=")[::2] for variable in settings.get("Env") or ())
     mounts = [
         Option(
             "volume",
-            f"{it.get('Name') or it['Source']}:{it['Destination']}{'' if it.get('RW', True) else ':ro'}",
+            f"{mount.get('Name') or mount['Source']}:{mount['Destination']}"
+            f"{'' if mount.get('RW', True) else ':ro'}",
         )
-        for it in container.get("Mounts") or ()
-        if it.get("Type") != "tmpfs"
+        for mount in container.get("Mounts") or ()
+        if mount.get("Type") != "tmpfs"
     ]
     name = container["Name"].lstrip("/")
     # Podman keeps the very command. Only its relative paths and passed variables need filling in.
     if (words := settings.get("CreateCommand")) and (found := run_command.of_words(words, env)):
-        typed = [it for it in found.options if it.name in ("volume", "mount")]
-        if any(it.name == "mount" or it.value.startswith(".") for it in typed):
-            found.options = [it for it in found.options if it not in typed] + mounts
-        if any(it.name == "env-file" for it in found.options):
-            found.options = [it for it in found.options if it.name != "env-file"] + _variables(env, image_env)
+        typed = [option for option in found.options if option.name in ("volume", "mount")]
+        if any(word.name == "mount" or word.value.startswith(".") for word in typed):
+            found.options = [option for option in found.options if option not in typed] + mounts
+        if any(option.name == "env-file" for option in found.options):
+            found.options = [option for option in found.options if option.name != "env-file"] + _variables(
+                env, image_env
+            )
         found.name = name
         return found
 
@@ -41,17 +44,20 @@ def launch(container: dict[str, Any], image_env: list[str] | None = None) -> Lau
     words = []
     for target, bindings in (host.get("PortBindings") or {}).items():
         words += [
-            f"--publish={it.get('HostIp') or '0.0.0.0'}:{it['HostPort']}:{target}" for it in bindings or ()
+            f"--publish={binding.get('HostIp') or '0.0.0.0'}:{binding['HostPort']}:{target}"
+            for binding in bindings or ()
         ]
     for request in host.get("DeviceRequests") or ():
         ids, count = request.get("DeviceIDs"), request.get("Count", -1)
         words.append(f"--gpus=device={','.join(ids)}" if ids else f"--gpus={'all' if count < 0 else count}")
     words += [f"--{name}=host" for name in ("network", "ipc") if host.get(f"{name.title()}Mode") == "host"]
     words += [f"--shm-size={host['ShmSize']}"] if host.get("ShmSize", 0) > 64 * 2**20 else []
-    words += [f"--security-opt={it}" for it in host.get("SecurityOpt") or ()]
-    words += [f"--cap-add={it}" for it in host.get("CapAdd") or ()]
-    words += [f"--ulimit={it['Name']}={it['Soft']}:{it['Hard']}" for it in host.get("Ulimits") or ()]
-    words += [f"--device={it['PathOnHost']}" for it in host.get("Devices") or ()]
+    words += [f"--security-opt={option}" for option in host.get("SecurityOpt") or ()]
+    words += [f"--cap-add={capability}" for capability in host.get("CapAdd") or ()]
+    words += [
+        f"--ulimit={limit['Name']}={limit['Soft']}:{limit['Hard']}" for limit in host.get("Ulimits") or ()
+    ]
+    words += [f"--device={device['PathOnHost']}" for device in host.get("Devices") or ()]
     words += ["--privileged"] if host.get("Privileged") else []
     words += [f"--user={settings['User']}"] if settings.get("User") else []
     found.options += run_command.read_options(deque(words))

@@ -14,18 +14,20 @@ KSERVE_MODEL_FOLDER = "/mnt/models"
 def launches(documents: list[Json]) -> list[Launch]:
     parts = [part for document in documents for part in _mappings(document)]
     containers = [
-        it for it in parts if isinstance(it.get("image"), str) and {"args", "command", "env"} & it.keys()
+        part
+        for part in parts
+        if isinstance(part.get("image"), str) and {"args", "command", "env"} & part.keys()
     ]
-    helpers = [it for part in parts for it in part.get("initContainers") or ()]
-    service = next((it for it in parts if it.get("kind") == "InferenceService"), {})
-    names = [it["metadata"].get("name") for it in (service, *documents) if "metadata" in it]
-    containers = [it for it in containers if it not in helpers]
+    helpers = [container for part in parts for container in part.get("initContainers") or ()]
+    service = next((part for part in parts if part.get("kind") == "InferenceService"), {})
+    names = [document["metadata"].get("name") for document in (service, *documents) if "metadata" in document]
+    containers = [container for container in containers if container not in helpers]
     found = [
-        _launch(it, names[0] if names and len(containers) == 1 else it.get("name"), service)
-        for it in containers
+        _launch(container, names[0] if names and len(containers) == 1 else container.get("name"), service)
+        for container in containers
     ]
     for launch in found:
-        launch.findings += (left_out(f"the init container {it.get('name')}") for it in helpers)
+        launch.findings += (left_out(f"the init container {helper.get('name')}") for helper in helpers)
     return found
 
 
@@ -41,15 +43,17 @@ def _launch(container: Json, name: str | None, service: Json) -> Launch:
     model = service.get("spec", {}).get("predictor", {}).get("model", {})
     model = {} if model is container else model
     launch, env = Launch(name, container["image"]), dict[str, str]()
-    for it in (*container.get("env", ()), *model.get("env", ())):
-        if reference := it.get("valueFrom", {}).get("secretKeyRef"):
-            launch.options.append(Option("secret", f"{reference['name']},type=env,target={it['name']}"))
+    for setting in (*container.get("env", ()), *model.get("env", ())):
+        if reference := setting.get("valueFrom", {}).get("secretKeyRef"):
+            launch.options.append(Option("secret", f"{reference['name']},type=env,target={setting['name']}"))
         else:
-            env[it["name"]] = gap(it["name"]) if "valueFrom" in it else it.get("value", "")
+            env[setting["name"]] = (
+                gap(setting["name"]) if "valueFrom" in setting else setting.get("value", "")
+            )
     launch.options += (Option("env", f"{variable}={value}") for variable, value in env.items())
 
     def expanded(word: str) -> str:
-        word = re.sub(r"\$\((\w+)\)", lambda it: env.get(it[1], it[0]), word)
+        word = re.sub(r"\$\((\w+)\)", lambda match: env.get(match[1], match[0]), word)
         return word.replace("{{.Name}}", name or gap("name"))
 
     launch.entrypoint = list(map(expanded, container.get("command", ())))
@@ -66,8 +70,8 @@ def _launch(container: Json, name: str | None, service: Json) -> Launch:
     if count := amounts.pop("nvidia.com/gpu", None):
         launch.options.append(Option("gpus", count))
     launch.findings += (
-        left_out(f"the {it} limit of {amounts[it]}", "Add it to podman_args if you want it.")
-        for it in amounts
+        left_out(f"the {amount} limit of {amounts[amount]}", "Add it to podman_args if you want it.")
+        for amount in amounts
     )
     for mount in container.get("volumeMounts", ()):
         launch.findings.append(

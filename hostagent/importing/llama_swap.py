@@ -31,13 +31,13 @@ def _launch(name: str, entry: dict[str, Any], macros: dict[str, str]) -> Launch:
                 "file-too-large", f"The macro {macro} expands too far.", "Remove the repetition."
             )
         command = command.replace(mark, text)
-    command = re.sub(r"\$\{(?:env\.)?([\w.-]+)\}", lambda it: gap(it[1]), command)
+    command = re.sub(r"\$\{(?:env\.)?([\w.-]+)\}", lambda match: gap(match[1]), command)
     words = shlex.split(re.sub(r"(?m)^\s*#.*|\\$", "", command))
 
     launch = run_command.of_words(words, {}) or Launch(None, None, command=words)
     launch.name, launch.served_name = name, name
     if launch.image is None:
-        launch.options += (Option("env", it) for it in entry.get("env") or ())
+        launch.options += (Option("env", variable) for variable in entry.get("env") or ())
     if path := entry.get("checkEndpoint"):
         launch.options.append(Option("health-cmd", f"http://localhost{path}"))
     for key in entry:

@@ -24,7 +24,7 @@ def launch(text: str, name: str, shell: Shell) -> Launch:
 
     def expanded(value: str) -> str:
         specifiers = {"%": "%", "h": shell.interpolate("$HOME"), "N": name}
-        value = re.sub("%(.)", lambda it: specifiers.get(it[1]) or gap(it[0]), value)
+        value = re.sub("%(.)", lambda match: specifiers.get(match[1]) or gap(match[0]), value)
         return "$".join(map(shell.interpolate, value.split("$$")))
 
     found = Launch(name, None)
@@ -75,8 +75,10 @@ def _words(value: str) -> Iterator[str]:
     """By the rules of systemd.syntax(7)."""
 
     def unescaped(text: str) -> str:
-        return re.sub(r"\\(.)", lambda it: _ESCAPES.get(it[1], it[1]), text)
+        return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[1]), text)
 
     part = r"""\"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|(?:\\.|[^ \t"'\\])++"""
     for word in re.findall(f"(?:{part})++", value):
-        yield "".join(unescaped(it[1:-1] if it[0] in "\"'" else it) for it in re.findall(part, word))
+        yield "".join(
+            unescaped(piece[1:-1] if piece[0] in "\"'" else piece) for piece in re.findall(part, word)
+        )

@@ -36,13 +36,22 @@ def of_words(words: list[str], exported: dict[str, str]) -> Launch | None:
         return None
     for position, word in enumerate(words):
         if PurePosixPath(word).name in ENGINES:
-            verb = next((it for it in words[position + 1 : position + 6] if it in ("run", "create")), None)
+            verb = next(
+                (
+                    following
+                    for following in words[position + 1 : position + 6]
+                    if following in ("run", "create")
+                ),
+                None,
+            )
             between = words[position + 1 : words.index(verb, position)] if verb else []
             if not verb or {"volume", "network", "secret", "pod", "compose"} & set(between):
                 return None
             return _launch(deque(words[position + len(between) + 2 :]), exported)
     if any(runtime.program_length(words) for runtime in RUNTIMES.values()):
-        return Launch(None, None, [Option("env", f"{name}={it}") for name, it in exported.items()], words)
+        return Launch(
+            None, None, [Option("env", f"{name}={value}") for name, value in exported.items()], words
+        )
     return None
 
 

@@ -40,7 +40,7 @@ class Shell:
     def commands(self, script: str) -> Iterator[list[str]]:
         open_branches = 0
         for words in _split(script):
-            open_branches += sum((it in ("if", "case")) - (it in ("fi", "esac")) for it in words[:1])
+            open_branches += sum((first in ("if", "case")) - (first in ("fi", "esac")) for first in words[:1])
             while words and words[0] in _KEYWORDS:
                 words.pop(0)
             if is_declared := bool(words) and words[0] in _DECLARERS:
@@ -64,7 +64,9 @@ class Shell:
 
     def _assign(self, name: str, appends: str, source: str, is_certain: bool) -> None:
         if is_array := source.startswith("("):
-            value = [field for words in _split(source[1:-1]) for it in words for field in self._fields(it)]
+            value = [
+                field for words in _split(source[1:-1]) for word in words for field in self._fields(word)
+            ]
         else:
             value = ["".join(self._fields(source, splits=False))]
         if appends:
@@ -121,7 +123,7 @@ class Shell:
             if operator == "=":
                 self._values[name] = value
         value = [gap(name)] if value is None else value
-        self._expanded += sum(len(it) + 1 for it in value)
+        self._expanded += sum(len(item) + 1 for item in value)
         if self._expanded > MAX_EXPANDED_CHARACTERS:
             message = f"The variables expand to more than {MAX_EXPANDED_CHARACTERS // MIB} MiB."
             raise Invalid.of("file-too-large", message, "Import only the command.")

@@ -22,7 +22,9 @@ def read(path: Path, text: str, variables: Mapping[str, str], given: Mapping[str
     try:
         if re.match(r'\s*\[?\s*\{\s*"Id"', text):
             parsed = json.loads(text)
-            return [inspected.launch(it) for it in (parsed if isinstance(parsed, list) else [parsed])]
+            return [
+                inspected.launch(document) for document in (parsed if isinstance(parsed, list) else [parsed])
+            ]
         if re.search(r"(?m)^\[Container\]", text):
             return [quadlet_file.launch(text, path.stem, shell)]
         if re.search(r"""(?m)^services:""", text):
@@ -46,10 +48,10 @@ def choose(launches: list[Launch], name: str | None) -> Launch:
     """The one that is named, or else the only model server."""
     if not launches:
         raise Invalid.of("nothing-to-import", "There is no server in it.", f"Give {_KINDS}.")
-    by_name = {show_gaps(it.name or str(number)): it for number, it in enumerate(launches, 1)}
+    by_name = {show_gaps(launch.name or str(number)): launch for number, launch in enumerate(launches, 1)}
     if len(by_name) < len(launches):
-        by_name = {str(number): it for number, it in enumerate(launches, 1)}
-    servers = [key for key, it in by_name.items() if _is_model_server(it)] or list(by_name)
+        by_name = {str(number): launch for number, launch in enumerate(launches, 1)}
+    servers = [key for key, launch in by_name.items() if _is_model_server(launch)] or list(by_name)
     if name is None and len(servers) == 1:
         (name,) = servers
     if name not in by_name:
@@ -62,7 +64,10 @@ def choose(launches: list[Launch], name: str | None) -> Launch:
 
 def _is_model_server(launch: Launch) -> bool:
     words = launch.entrypoint + launch.command
-    return any(it.is_own_image(launch.image or "") or it.program_length(words) for it in RUNTIMES.values())
+    return any(
+        runtime.is_own_image(launch.image or "") or runtime.program_length(words)
+        for runtime in RUNTIMES.values()
+    )
 
 
 def _yaml(path: Path, text: str) -> list[dict[str, document.Value]]:

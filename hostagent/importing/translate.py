@@ -61,7 +61,10 @@ class _Translator:
             )
             if not container.health:
                 self._findings.append(
-                    noted("It is taken to be ready once /health answers.", "Change health if not.")
+                    noted(
+                        "It is taken to be ready once /health answers.",
+                        "If that is wrong, change the key health.",
+                    )
                 )
         if (gpus := self._gpus(settings)) is not None:
             settings["gpus"] = gpus
@@ -70,12 +73,12 @@ class _Translator:
             "env": container.env,
             "secrets": container.secrets,
             "volumes": [
-                ":".join(filter(None, (it.source, it.target, ",".join(it.options))))
-                for it in container.volumes
+                ":".join(filter(None, (volume.source, volume.target, ",".join(volume.options))))
+                for volume in container.volumes
             ],
             "podman_args": container.podman_args,
         }
-        settings |= {**container.settings, **{key: it for key, it in lists.items() if it}}
+        settings |= {**container.settings, **{key: items for key, items in lists.items() if items}}
         return Translation(settings, address, port, hub_cache, self._findings)
 
     def _server(self) -> tuple[Runtime, list[str], list[str]]:
@@ -88,7 +91,7 @@ class _Translator:
         shell = Shell(env)
         commands = list(shell.commands(words[2])) if is_script else [words]
         for runtime in RUNTIMES.values():
-            found = next((it for it in commands if runtime.program_length(it)), None)
+            found = next((command for command in commands if runtime.program_length(command)), None)
             if not found and (launch.entrypoint or is_script or not runtime.is_own_image(launch.image or "")):
                 continue
             server = found or words
@@ -113,7 +116,7 @@ class _Translator:
                 Finding(
                     "image-assumed",
                     f"It ran outside a container, so {image} is assumed.",
-                    "Check image.",
+                    "Check the key image.",
                     "warning",
                 )
             )
@@ -122,7 +125,9 @@ class _Translator:
             return image
         if "/" in image:
             return f"docker.io/{image}"
-        self._findings.append(noted(f"{image} is taken for an image that was built here.", "Check image."))
+        self._findings.append(
+            noted(f"{image} is taken for an image that was built here.", "Check the key image.")
+        )
         return f"localhost/{image}"
 
     def _move_secrets(self) -> None:
@@ -149,7 +154,7 @@ class _Translator:
     def _locate_models(self, settings: Settings) -> None:
         """hostagent mounts the files itself, so a volume that held only them goes."""
         container = self._container
-        held = [it for it in container.volumes if HUB_CACHE.search(it.target)]
+        held = [volume for volume in container.volumes if HUB_CACHE.search(volume.target)]
         if self._arguments.has(*self._runtime.hub_flags):
             held = []
         for part in (settings, settings.get("draft", {})):
@@ -178,7 +183,11 @@ class _Translator:
                     noted(f"The volume at {mount.target} is gone: hostagent mounts the model itself.")
                 )
         if not self._launch.image:
-            paths = (it for word in self._arguments.rest if (it := word.rpartition("=")[2]).startswith("/"))
+            paths = (
+                assigned
+                for word in self._arguments.rest
+                if (assigned := word.rpartition("=")[2]).startswith("/")
+            )
             container.volumes += [Mount(path, path, ("ro",)) for path in dict.fromkeys(paths)]
 
     def _hub_cache(self) -> str | None:
@@ -191,8 +200,8 @@ class _Translator:
         return self._on_host(mount, inside) if mount and is_usable else None
 
     def _volume_with(self, path: str) -> Mount | None:
-        mounts = (it for it in self._container.volumes if f"{path}/".startswith(f"{it.target}/"))
-        return max(mounts, key=lambda it: len(it.target), default=None)
+        mounts = (volume for volume in self._container.volumes if f"{path}/".startswith(f"{volume.target}/"))
+        return max(mounts, key=lambda volume: len(volume.target), default=None)
 
     def _on_host(self, mount: Mount, path: str) -> str:
         source = mount.source
@@ -210,9 +219,11 @@ class _Translator:
         port = port or (container.health and container.health[0])
         if container.settings.get("network") == "host" or not self._launch.image:
             return address, port, port
-        own = next((it for it in container.published if it.container_port == port), None)
+        own = next((mapping for mapping in container.published if mapping.container_port == port), None)
         own = own or next(iter(container.published), None)
-        self._findings += (left_out(f"the port {it.port}") for it in container.published if it is not own)
+        self._findings += (
+            left_out(f"the port {mapping.port}") for mapping in container.published if mapping is not own
+        )
         return own or (None, None, port)
 
     def _gpus(self, settings: Settings) -> list[str] | None:

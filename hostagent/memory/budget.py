@@ -93,20 +93,26 @@ class Budget:
         ledgers = (self.ledger(card, demand) for card in demand.cards if card)
         return [
             (ledger.card.total_bytes or 0)
-            - sum(it.size.bytes for it in ledger.claims if it.size and it.demand is not demand)
+            - sum(claim.size.bytes for claim in ledger.claims if claim.size and claim.demand is not demand)
             for ledger in ledgers
         ]
 
     def reserved_bytes(self, card: Card) -> int:
         return sum(
-            it.memory.bytes_of(card.total_bytes or 0) for it in self._reserved if card.is_named(it.gpu)
+            reservation.memory.bytes_of(card.total_bytes or 0)
+            for reservation in self._reserved
+            if card.is_named(reservation.gpu)
         )
 
     def _reservations(self, card: Card) -> list[Claim]:
         return [
-            Claim(it.name, Figure.exact(it.memory.bytes_of(card.total_bytes or 0), "declared"), "reserved")
-            for it in self._reserved
-            if card.is_named(it.gpu)
+            Claim(
+                reservation.name,
+                Figure.exact(reservation.memory.bytes_of(card.total_bytes or 0), "declared"),
+                "reserved",
+            )
+            for reservation in self._reserved
+            if card.is_named(reservation.gpu)
         ]
 
 

@@ -69,8 +69,10 @@ class Reading:
         def freed(card: Card) -> Card:
             if card.processes is None or card.used_bytes is None:
                 return card
-            gone_bytes = sum(it.used_bytes or 0 for it in card.processes if it.container == container)
-            others = tuple(it for it in card.processes if it.container != container)
+            gone_bytes = sum(
+                process.used_bytes or 0 for process in card.processes if process.container == container
+            )
+            others = tuple(process for process in card.processes if process.container != container)
             return replace(card, used_bytes=max(card.used_bytes - gone_bytes, 0), processes=others)
 
         return replace(self, cards=tuple(map(freed, self.cards)))

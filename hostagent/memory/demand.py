@@ -97,7 +97,7 @@ class Demand:
         if (
             not other.needs
             or not other.totals
-            or any(it.severity == "error" for it in sizing.problems(other.totals))
+            or any(problem.severity == "error" for problem in sizing.problems(other.totals))
         ):
             return False
         return all(

@@ -57,7 +57,9 @@ def read_header(file: Readable) -> Header:
         raise damaged(file, "has an impossible alignment")
     data_bytes = file.size_bytes - (cursor.position + -cursor.position % alignment)
     sizes, data_end = {}, 0
-    for tensor, next_offset in zip(tensors, [*(it.offset for it in tensors[1:]), data_bytes], strict=False):
+    for tensor, next_offset in zip(
+        tensors, [*(tensor.offset for tensor in tensors[1:]), data_bytes], strict=False
+    ):
         # A type newer than the table fills the room before the next tensor.
         sizes[tensor.name] = tensor.size_bytes or max(next_offset - tensor.offset, 0)
         data_end = max(data_end, tensor.offset + sizes[tensor.name])

@@ -52,17 +52,17 @@ def read(files: Sequence[Readable]) -> Shape:
     tensors = {name: size for header in headers for name, size in header.tensor_bytes.items()}
     return Shape(
         architecture=architecture,
-        layers=tuple(_layer(architecture, it, index) for index, it in enumerate(per_layer)),
-        heads=max(dimension(it, "attention.head_count", default=0, least=0) for it in per_layer),
+        layers=tuple(_layer(architecture, value, index) for index, value in enumerate(per_layer)),
+        heads=max(dimension(value, "attention.head_count", default=0, least=0) for value in per_layer),
         width=dimension(settings, "embedding_length"),
-        feed_forward=max(dimension(it, "feed_forward_length", default=0, least=0) for it in per_layer),
+        feed_forward=max(dimension(value, "feed_forward_length", default=0, least=0) for value in per_layer),
         vocabulary=tokens.length
         if isinstance(tokens, gguf.LongArray)
         else dimension(settings, "vocab_size", default=0),
         trained_context=dimension(settings, "context_length", default=0) or None,
         weights=_weights(tensors, count) if tensors else None,
         truncated_file=next(
-            (file.name for file, it in zip(files, headers, strict=True) if it.is_truncated), None
+            (file.name for file, header in zip(files, headers, strict=True) if header.is_truncated), None
         ),
     )
 

@@ -40,7 +40,8 @@ def judge(demand: Demand, budget: Budget) -> Verdict:
     elif demand.needs:
         # The GPU with the least to spare decides.
         need, limit = min(
-            zip(demand.needs, demand.limits(room), strict=True), key=lambda it: it[1] - it[0].total.bytes
+            zip(demand.needs, demand.limits(room), strict=True),
+            key=lambda pair: pair[1] - pair[0].total.bytes,
         )
         is_likely = need.total.bytes <= limit + ROUNDING_BYTES
         if need.total.high_bytes > limit + ROUNDING_BYTES:
@@ -59,8 +60,8 @@ def overclaim(ledger: Ledger, fix: str) -> Finding:
     width = max(len(claim.name) for claim in ledger.claims)
     sizes = ((claim, claim.size.bytes) for claim in ledger.claims if claim.size)
     rows = [
-        f"  {it.name:{width}}  {size / total:.2f}  {format_bytes(size):>9}  {it.note}".rstrip()
-        for it, size in sizes
+        f"  {candidate.name:{width}}  {size / total:.2f}  {format_bytes(size):>9}  {candidate.note}".rstrip()
+        for candidate, size in sizes
     ]
     percent = math.ceil(round(100 * ledger.claimed.bytes / total, 3))
     headline = f"{describe(ledger.card)} would be {percent}% claimed."
@@ -79,7 +80,9 @@ def _verdict(demand: Demand, fits: bool | None, max_context: int | None, finding
 
 def _unknown_card(demand: Demand, budget: Budget) -> Finding:
     gpu, card = next(
-        (gpu, it) for gpu, it in zip(demand.gpus, demand.cards, strict=True) if not (it and it.total_bytes)
+        (gpu, card)
+        for gpu, card in zip(demand.gpus, demand.cards, strict=True)
+        if not (card and card.total_bytes)
     )
     # Declared cards have no UUIDs, so a UUID can't be said to be missing from them.
     if card is None and budget.cards and (gpu.isdigit() or budget.cards[0].uuid):
@@ -94,13 +97,15 @@ def _unknown_card(demand: Demand, budget: Budget) -> Finding:
 
 def _shortage(demand: Demand, need: Need, limit: int, fix: str) -> Finding:
     parts = {"weights": need.weights, "KV cache": need.kv, "draft": need.draft, "overhead": need.overhead}
-    terms = " + ".join(f"{format_bytes(it.bytes)} {name}" for name, it in parts.items() if it and it.bytes)
+    terms = " + ".join(
+        f"{format_bytes(part.bytes)} {name}" for name, part in parts.items() if part and part.bytes
+    )
     total = need.total
     amount = f"{'at least ' if need.weights is None else ''}{format_bytes(total.bytes)}"
     spread = f"estimated: {format_bytes(total.low_bytes)} to {format_bytes(total.high_bytes)}"
     basis = "measured" if demand.measurement else spread
     message = (
-        f"{demand.profile} needs {amount} a GPU ({basis}) and has {format_bytes(max(limit, 0))}.\n"
+        f"{demand.profile} needs {amount} on each GPU ({basis}) and has {format_bytes(max(limit, 0))}.\n"
         f"  {terms}, at a context of {demand.sizing.context or 0:,}"
     )
     if total.low_bytes > limit:
@@ -120,7 +125,9 @@ def _tight(ledgers: Sequence[Ledger]) -> Iterator[Finding]:
                 "and its servers take about "
                 f"{format_bytes(ledger.beyond_bytes - min(margin, 0))} more."
             )
-            yield Finding("gpu-tight", message, "Lower a gpu_memory, to leave some slack.", "warning")
+            yield Finding(
+                "gpu-tight", message, "Lower one profile's gpu_memory, to leave some room.", "warning"
+            )
             return
 
 
@@ -137,7 +144,9 @@ def _fixes(demand: Demand, budget: Budget, max_context: int | None) -> str:
         )
     if not demand.would_fit(room, demand.sizing):
         for choices in demand.sizing.remedies(len(demand.gpus)):
-            fixes += itertools.islice((it.advice for it in choices if _helps(it, demand, budget)), 1)
+            fixes += itertools.islice(
+                (choice.advice for choice in choices if _helps(choice, demand, budget)), 1
+            )
     if not fixes and not fraction:
         return "Use a smaller or quantised model, more GPUs, or fewer neighbours."
     # A claim that is too large must come down whatever else changes.

@@ -49,8 +49,8 @@ class Planner:
         results = [
             (shapes_from or self._shapes).of(model, runtime.weight_format) for model in revision.models
         ]
-        findings = [it for it in results if isinstance(it, Finding)]
-        shapes = [] if findings else [it for it in results if isinstance(it, Shape)]
+        findings = [result for result in results if isinstance(result, Finding)]
+        shapes = [] if findings else [result for result in results if isinstance(result, Shape)]
         own_cards = tuple(cards.find(self.cards, gpu) for gpu in revision.gpus)
         workload = Workload(
             revision.args,

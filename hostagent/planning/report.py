@@ -39,14 +39,18 @@ def plan(
                 raise
             message = f"{name} is left out of the plan: {error.findings[0].message}"
             findings.append(Finding("profile-broken", message, "See `hostagent check`.", "warning", name))
-    demands = {it: planner.demand(it, in_use.get(it, "")) for it in (*revisions, *in_use)}
+    demands = {
+        revision: planner.demand(revision, in_use.get(revision, "")) for revision in (*revisions, *in_use)
+    }
     budget = planner.budget(list(demands.values()))
-    verdicts = [judge(demands[it], budget) for it in revisions if only in (None, it.profile)]
+    verdicts = [
+        judge(demands[revision], budget) for revision in revisions if only in (None, revision.profile)
+    ]
     ledgers = [budget.ledger(card, verdicts[0].demand if only else None) for card in budget.cards]
 
     fits = _fits(verdicts, ledgers, is_partial=bool(findings) and not only)
     findings += _without_repeats([finding for verdict in verdicts for finding in verdict.findings])
-    if planner.reading.problem and not planner.cards and any(it.demand.gpus for it in verdicts):
+    if planner.reading.problem and not planner.cards and any(verdict.demand.gpus for verdict in verdicts):
         findings.append(planner.reading.problem)
     return {
         "fits": fits,
@@ -66,7 +70,8 @@ def _fits(verdicts: Sequence[Verdict], ledgers: Sequence[Ledger], is_partial: bo
     if any(verdict.fits is False for verdict in verdicts):
         return False
     is_unsettled = any(
-        it.fits is None and (it.demand.source != "declared" or not it.demand.claim(0)) for it in verdicts
+        verdict.fits is None and (verdict.demand.source != "declared" or not verdict.demand.claim(0))
+        for verdict in verdicts
     )
     return (
         None
@@ -111,7 +116,7 @@ def _claim(claim: Claim, ledger: Ledger) -> Json:
 
 def _profile(verdict: Verdict) -> Json:
     demand: Demand = verdict.demand
-    need = max(demand.needs, key=lambda it: it.total.bytes) if demand.needs else None
+    need = max(demand.needs, key=lambda need: need.total.bytes) if demand.needs else None
     claims = [demand.claim(place) for place in range(len(demand.gpus))]
     measured_weights = demand.measurement.weights_bytes if demand.measurement else None
     return {

@@ -46,7 +46,12 @@ class Shapes:
 
     def _of_hub(self, reference: ModelReference, weight_format: str | None) -> Shape | Finding:
         if self._hub is None:
-            return Finding("shape-unknown", f"{reference} hasn't been pulled.", "Pull it.", "warning")
+            return Finding(
+                "shape-unknown",
+                f"{reference} hasn't been pulled.",
+                "Fetch it with `hostagent pull`.",
+                "warning",
+            )
         if cached := self._hub().cached(reference, weight_format):
             return _of_pinned(cached, weight_format)
         if self._outage:
@@ -74,9 +79,17 @@ def _of_path(reference: ModelReference, weight_format: str | None) -> Shape | Fi
         )
 
 
-@functools.lru_cache(maxsize=1024)
 def _of_pinned(model: Model, weight_format: str | None) -> Shape | Finding:
-    return _attempt(lambda: _read(model_files.readable(model), weight_format))
+    return _attempt(lambda: _read_once(model, weight_format))
+
+
+@functools.lru_cache(maxsize=1024)
+def _read_once(model: Model, weight_format: str | None) -> Shape | Finding:
+    """A read that fails raises, and so isn't remembered."""
+    try:
+        return _read(model_files.readable(model), weight_format)
+    except Damaged as error:
+        return error.findings[0]
 
 
 def _read(files: Mapping[str, Readable], weight_format: str | None) -> Shape:

@@ -41,7 +41,10 @@ def vary_profile(configuration: Configuration, name: str, key: str, value: str) 
     values: dict[str, Value] = {"runtime": profile.runtime, "image": profile.image, key: value}
     checked = validate(Profile, Document(configuration.folder / f"{name}.yaml", values, {}, ()))
     varied = profile.model_copy(update={key: getattr(checked.settings, key)})
-    problems = [*checked.findings, *(Finding(it.code, it.message, it.fix) for it in _review(varied))]
+    problems = [
+        *checked.findings,
+        *(Finding(mistake.code, mistake.message, mistake.fix) for mistake in _review(varied)),
+    ]
     if problems:
         raise Invalid(*(replace(problem, file=None, line=None) for problem in problems))
     return replace(configuration, profiles={**configuration.profiles, name: varied})

@@ -103,6 +103,8 @@ class ActivityMetrics(NamedTuple):
     generated: str
     drafted: str | None = None
     accepted: str | None = None
+    gauges: tuple[str, ...] = ()
+    """They change while it works."""
 
 
 class Adopted(NamedTuple):
@@ -114,7 +116,7 @@ class Adopted(NamedTuple):
 
     @classmethod
     def of(cls, settings: dict[str, Any], address: str | None = None, port: str | None = None) -> Self:
-        return cls({key: it for key, it in settings.items() if it or it is False}, address, port)
+        return cls({key: value for key, value in settings.items() if value or value is False}, address, port)
 
 
 class Runtime(ABC):
@@ -168,6 +170,14 @@ class Runtime(ABC):
     def asked_task(self, args: Sequence[str], env: Mapping[str, str]) -> str | None:
         """The probe that suits these settings, where they make the server do something else than generate."""
         return None
+
+    def listening_at(self, args: Sequence[str], address: str, port: int) -> list[str] | None:
+        """A launch's arguments with another address. None where the profile gives the address itself."""
+        if not {"--host", "--port"} <= self.reserved_flags.keys():
+            return None
+        moved = list(args)
+        moved[moved.index("--host") + 1], moved[moved.index("--port") + 1] = address, str(port)
+        return moved
 
     def spare_files(self, profile: Profile, release: Release, names: Sequence[str]) -> set[str]:
         """Those of a repository that the server wouldn't load."""
@@ -313,7 +323,10 @@ class Runtime(ABC):
             yield Mistake(("draft",), "bad-value", message, "Remove them, or set draft.method to ngram.")
         elif draft.lookup_min and draft.lookup_max and draft.lookup_min > draft.lookup_max:
             yield Mistake(
-                ("draft", "lookup_min"), "bad-value", "lookup_min is above lookup_max.", "Swap them."
+                ("draft", "lookup_min"),
+                "bad-value",
+                "lookup_min is above lookup_max.",
+                "Swap the two values.",
             )
 
 

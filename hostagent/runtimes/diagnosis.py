@@ -18,7 +18,7 @@ from hostagent.runtimes.facts import Facts, matches
 # A start's facts are at the head of its log, and the cause of its death at the tail.
 KEPT_LINES = 5000
 
-_BEGIN = re.compile("|".join(it.log_marks.begin for it in RUNTIMES.values() if it.log_marks))
+_BEGIN = re.compile("|".join(runtime.log_marks.begin for runtime in RUNTIMES.values() if runtime.log_marks))
 _DEATH = (
     r"Engine core initialization failed|EngineCore encountered a fatal error|EngineDeadError"
     r"|died unexpectedly|Failed with result|exiting due to|\bSegmentation fault"

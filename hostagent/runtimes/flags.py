@@ -83,7 +83,7 @@ class Arguments:
         return (
             []
             if "=" in self.rest[flag.position]
-            else list(takewhile(lambda it: not _FLAG.fullmatch(it), following))
+            else list(takewhile(lambda word: not _FLAG.fullmatch(word), following))
         )
 
     def _remove(self, names: Sequence[str], most_values: int) -> bool:

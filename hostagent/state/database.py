@@ -78,8 +78,25 @@ class Database:
             yield Finding(
                 "state-rebuilt", message, "Check the disk, and then move that file away.", "warning"
             )
+        for file in self._lost_copies():
+            message = (
+                f"The database was empty, and its copy couldn't be read, so that was set aside as {file}. "
+                "hostagent no longer knows which models to start at boot, nor the clients' keys."
+            )
+            fix = "Switch to each model again, make new keys, and then move that file away."
+            yield Finding("state-lost", message, fix)
+
+    def has_lost_essentials(self) -> bool:
+        return bool(self._lost_copies())
+
+    def _lost_copies(self) -> list[Path]:
+        return sorted(self._path.parent.glob(f"{self._essentials.name}.corrupt-*"))
 
     def _open(self) -> None:
+        # Whoever can read these files can lock them. SQLite gives the others the database's own mode.
+        self._path.touch(0o600)
+        for file in self._path.parent.glob(f"{self._path.name}*"):
+            file.chmod(0o600)
         self._connection = connection = sqlite3.connect(self._path, check_same_thread=False)
         (version,) = connection.execute("PRAGMA user_version").fetchone()
         if version > len(MIGRATIONS):
@@ -115,14 +132,18 @@ class Database:
             replace_file(self._essentials, json.dumps({"format": 1, **rows}).encode())
 
     def _restore_essentials(self) -> None:
-        with (
-            contextlib.suppress(OSError, ValueError, LookupError, TypeError, sqlite3.IntegrityError),
-            self._connection,
-        ):
-            copy = json.loads(self._essentials.read_bytes())
-            for table in ESSENTIALS:
-                for row in copy[table]:
-                    self._connection.execute(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", row)
+        try:
+            with self._connection:
+                copy = json.loads(self._essentials.read_bytes())
+                for table in ESSENTIALS:
+                    for row in copy[table]:
+                        self._connection.execute(
+                            f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", row
+                        )
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError, LookupError, TypeError, sqlite3.Error):
+            self._essentials.rename(f"{self._essentials}.corrupt-{time.time_ns()}")
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

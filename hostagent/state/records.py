@@ -8,10 +8,14 @@ from hostagent.bench.quality.scoring import Quality
 from hostagent.bench.results import Result
 from hostagent.bench.review import review
 from hostagent.findings import Finding
+from hostagent.revision import Image
 from hostagent.runtimes.facts import Facts
 
-Kind = Literal["switch", "rollback", "stop", "upgrade", "trial", "wake", "idle"]
+Kind = Literal["switch", "rollback", "stop", "upgrade", "trial", "wake", "idle", "restart"]
 Outcome = Literal["done", "unchanged", "refused", "cancelled", "rolled-back", "failed", "measured"]
+
+STILL_TRYING = "rollback-retrying"
+"""The finding that marks a failed undo which the daemon hasn't given up."""
 
 
 @dataclass(frozen=True)
@@ -100,9 +104,9 @@ class Baseline:
             *(review(self.speeds) if self.speeds else ()),
         ]
         return [
-            it.message
-            for it in findings
-            if it.severity == "error" or it.code in ("other-traffic", "run-incomplete")
+            finding.message
+            for finding in findings
+            if finding.severity == "error" or finding.code in ("other-traffic", "run-incomplete")
         ]
 
 
@@ -135,6 +139,21 @@ class Key:
 class Rejection:
     rejected_at: float
     reason: str
+    revision: str | None = None
+    """Set where the profile was edited too. The edit may be to blame, so only this revision is skipped."""
+
+
+@dataclass(frozen=True)
+class TagMove:
+    """A tag that may not be where it belongs."""
+
+    key: str
+    reference: str
+    profile: str
+    tagged: Image | None
+    """What the tag named beforehand."""
+    unit_image_id: str | None
+    """What the profile's unit ran beforehand."""
 
 
 @dataclass(frozen=True)

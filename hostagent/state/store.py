@@ -13,12 +13,34 @@ from hostagent.memory.needs import Measurement
 from hostagent.revision import Model, Revision
 from hostagent.runtimes.base import Release
 from hostagent.state.database import Database
-from hostagent.state.records import Baseline, Episode, Fetched, Key, Rejection, Start, Switch, Upgraded
+from hostagent.state.records import (
+    STILL_TRYING,
+    Baseline,
+    Episode,
+    Fetched,
+    Key,
+    Rejection,
+    Start,
+    Switch,
+    TagMove,
+    Upgraded,
+)
 
 KEPT_SWITCHES = 5000
 KEPT_EPISODES = 5000
+# Of each group, however long ago they were committed.
+KEPT_REVISIONS = 10
 KEPT_NOTES = 2000
 TIDY_EVERY_SWITCHES = 100
+
+# The latest commit of each revision, numbered from the newest of its group.
+_COMMITS = """
+    SELECT max(id) AS id, group_name, json_extract(body, '$.revision') AS revision,
+           row_number() OVER (PARTITION BY group_name ORDER BY max(id) DESC) AS age
+    FROM switches
+    WHERE outcome = 'done' AND revision IS NOT NULL AND json_extract(body, '$.kind') != 'restart'
+    GROUP BY group_name, revision
+"""
 
 T = TypeVar("T")
 
@@ -28,12 +50,16 @@ class Store:
         self._database = Database(path)
         self._query, self._writing = self._database.query, self._database.writing
         self._revisions: dict[str, Revision] = {}
+        self._unsaved: dict[int, Switch] = {}
 
     def close(self) -> None:
         self._database.close()
 
     def findings(self) -> list[Finding]:
         return list(self._database.findings())
+
+    def has_lost_essentials(self) -> bool:
+        return self._database.has_lost_essentials()
 
     def find_revision(self, revision_id: str | None) -> Revision | None:
         known = self._revisions
@@ -59,6 +85,7 @@ class Store:
             database.execute("DELETE FROM units WHERE profile = ?", (profile,))
 
     def begin(self, switch: Switch) -> Switch:
+        self.catch_up()
         with self._writing() as database:
             row = (switch.group, switch.profile, codec.dump(switch))
             cursor = database.execute(
@@ -66,7 +93,12 @@ class Store:
             )
             switch = replace(switch, id=cursor.lastrowid or 0)
             _update(database, switch)
-            database.execute("DELETE FROM switches WHERE id <= ?", (switch.id - KEPT_SWITCHES,))
+            if switch.id > KEPT_SWITCHES:
+                database.execute(
+                    f"""DELETE FROM switches WHERE id <= ? AND outcome IS NOT NULL
+                        AND id NOT IN (SELECT id FROM ({_COMMITS}) WHERE age <= ?)""",
+                    (switch.id - KEPT_SWITCHES, KEPT_REVISIONS),
+                )
         if switch.id % TIDY_EVERY_SWITCHES == 0:
             self._forget_unused()
         return switch
@@ -76,6 +108,21 @@ class Store:
             if target:
                 _add_revision(database, target)
             _update(database, switch)
+
+    def update_when_possible(self, switch: Switch) -> None:
+        """If this raises, the record is still what every reader gets, and `catch_up` writes it later."""
+        self._unsaved[switch.id] = switch
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        while self._unsaved:
+            with self._writing() as database:
+                written = self._unsaved.copy()
+                for switch in written.values():
+                    _update(database, switch)
+            for number, switch in written.items():
+                if self._unsaved.get(number) is switch:
+                    self._unsaved.pop(number, None)
 
     def commit(self, switch: Switch, target: Revision | None) -> None:
         """The point of no return: records the step and makes the target the group's choice, at once."""
@@ -106,8 +153,28 @@ class Store:
     def switch(self, switch_id: int) -> Switch | None:
         return next(iter(self._switches("id = ?", switch_id)), None)
 
-    def in_flight(self) -> list[Switch]:
-        return self._switches("outcome IS NULL")
+    def in_flight(self, group: str | None = None) -> list[Switch]:
+        stored = self._switches("outcome IS NULL AND coalesce(?, group_name) = group_name", group)
+        return [switch for switch in stored if switch.outcome is None]
+
+    def failed_undos(self) -> list[Switch]:
+        """For each group, the one that the daemon still tries, unless a later switch has succeeded."""
+        last_of_group = """id > coalesce((SELECT max(id) FROM switches AS later WHERE
+            later.outcome IN ('done', 'unchanged') AND later.group_name = switches.group_name), 0)"""
+        failed = self._switches(f"(outcome = 'failed' OR outcome IS NULL) AND {last_of_group}")
+        tried = [switch for switch in failed if any(found.code == STILL_TRYING for found in switch.findings)]
+        return list({switch.group: switch for switch in reversed(tried)}.values())
+
+    def group_history(self, group: str, limit: int) -> list[Switch]:
+        """The newest first."""
+        return self._switches("group_name = ?", group, limit=limit)
+
+    def once_committed(self, group: str | None) -> list[Revision]:
+        """The most recently committed first."""
+        query = (
+            f"SELECT revision FROM ({_COMMITS}) WHERE coalesce(?, group_name) = group_name ORDER BY id DESC"
+        )
+        return list(filter(None, (self.find_revision(revision) for (revision,) in self._query(query, group))))
 
     def history(self, limit: int, profile: str | None = None) -> list[Switch]:
         """The newest first."""
@@ -120,6 +187,7 @@ class Store:
     def committed_before(self, group: str, current: Revision | None) -> Revision | None:
         """The group's latest committed revision other than `current`."""
         other = "group_name = ? AND outcome = 'done' AND json_extract(body, '$.revision') != ?"
+        other += " AND json_extract(body, '$.kind') != 'restart'"
         found = self._switches(other, group, current.id if current else "", limit=1)
         return self.find_revision(found[0].revision) if found else None
 
@@ -176,6 +244,22 @@ class Store:
 
     def set_rejection(self, profile: str, image_id: str, rejection: Rejection | None) -> None:
         self._set_note("rejection", f"{profile} {image_id}", rejection)
+
+    def candidates(self) -> dict[str, str]:
+        """By profile: the ID of the image that its last upgrade fetched."""
+        return dict(self._query("SELECT key, json_extract(body, '$') FROM notes WHERE kind = 'candidate'"))
+
+    def set_candidate(self, profile: str, image_id: str | None) -> None:
+        self._set_note("candidate", profile, image_id)
+
+    def tag_moves(self) -> list[TagMove]:
+        return self._notes(TagMove, "tag-move")
+
+    def add_tag_move(self, move: TagMove) -> None:
+        self._set_note("tag-move", move.key, move)
+
+    def forget_tag_move(self, move: TagMove) -> None:
+        self._set_note("tag-move", move.key, None)
 
     def fetched(self) -> list[Fetched]:
         return self._notes(Fetched, "fetched")
@@ -254,7 +338,8 @@ class Store:
         rows = self._query(
             f"SELECT body FROM switches WHERE {condition} ORDER BY id DESC LIMIT ?", *parameters, limit
         )
-        return [codec.load(Switch, body) for (body,) in rows]
+        stored = (codec.load(Switch, body) for (body,) in rows)
+        return [self._unsaved.get(switch.id, switch) for switch in stored]
 
 
 def _model_key(reference: ModelReference, weight_format: str | None) -> str:

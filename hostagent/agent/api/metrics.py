@@ -14,6 +14,7 @@ from hostagent import __version__
 from hostagent.agent.api import status
 from hostagent.agent.gateway_control.sockets import GatewayUnits
 from hostagent.agent.parts import Parts
+from hostagent.agent.results import Status
 from hostagent.config.host import Metrics
 from hostagent.state.records import Kind, Outcome
 from hostagent.state.store import KEPT_SWITCHES
@@ -27,7 +28,7 @@ GAUGES = {
     "profile_gpu_memory_claimed_bytes": "What a profile or a reservation claims of a GPU.",
     "profile_info": "The revision that a group runs, or returns to.",
     "group_serving": "Whether a group's server answers.",
-    "group_expected": "Whether it should: it is committed, not on demand, and no switch is under way.",
+    "group_expected": "Whether a group should be serving: it is committed, not on demand, and not switching.",
     "finding_open": "Open findings.",
     "benchmark_decode_tokens_per_second": "The median of a profile's latest benchmark.",
     "benchmark_prefill_tokens_per_second": "The median of a profile's latest benchmark.",
@@ -36,8 +37,8 @@ GAUGES = {
 }
 COUNTERS = {
     "switches": "Finished switches.",
-    "gateway_requests": "Work and refusals, by status; broken means that the answer didn't end.",
-    "gateway_turned_away": "Requests refused because waiting is bounded.",
+    "gateway_requests": "Requests by status; broken means that the answer didn't end.",
+    "gateway_turned_away": "Requests refused because too many were waiting, or for too long.",
     "gateway_wait_seconds": "The time that requests have waited.",
 }
 DURATIONS_S = (1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1800)
@@ -55,6 +56,7 @@ class _Host(Collector):
         self._parts, self._lock = parts, threading.Lock()
         # Counted on from the history, which forgets its oldest entries.
         self._switches, self._counted_id = Counter[tuple[str, str]](), 0
+        self._in_flight: set[int] = set()
         self._durations = Histogram(
             "hostagent_switch_duration_seconds",
             "How long switches took.",
@@ -79,37 +81,44 @@ class _Host(Collector):
             kind = GaugeMetricFamily if name in GAUGES else CounterMetricFamily
             family = kind(f"hostagent_{name}", (GAUGES | COUNTERS)[name], labels=list(found[0][0]))
             for labels, value in found:
-                family.add_metric(["" if it is None else str(it) for it in labels.values()], value)
+                family.add_metric(["" if label is None else str(label) for label in labels.values()], value)
             yield family
         yield from self._durations.collect()
 
-    def _groups(self, now: dict[str, Any]) -> Iterator[Sample]:
+    def _groups(self, now: Status) -> Iterator[Sample]:
         yield "build_info", {"version": __version__}, 1
-        host, switching = self._parts.host(), now["switch"] and now["switch"]["group"]
+        host, switching = self._parts.host(), {switch["group"] for switch in now["switches"]}
         for group in now["groups"]:
             name, facts = group["name"], group["start"]["facts"] if group["start"] else {}
             yield "group_serving", {"group": name}, group["state"] == "serving"
             yield (
                 "group_expected",
                 {"group": name},
-                bool(group["committed"]) and host.starts_at_boot(name) and name != switching,
+                bool(group["committed"]) and host.starts_at_boot(name) and name not in switching,
             )
-            labels = {key: group[key] for key in ("group", "profile", "revision", "image", "version")}
+            labels = {key: group.get(key) for key in ("group", "profile", "revision", "image", "version")}
             yield (
                 "profile_info",
                 labels | {"attention_backend": facts.get("attention_backend")},
                 1 if group["profile"] else None,
             )
-        found = Counter((it["code"], it["severity"], it["profile"]) for it in now["findings"])
+        found = Counter(
+            (finding["code"], finding["severity"], finding["profile"]) for finding in now["findings"]
+        )
         for (code, severity, profile), count in found.items():
             yield "finding_open", {"code": code, "severity": severity, "profile": profile}, count
 
     def _history(self) -> Iterator[Sample]:
         store = self._parts.store
-        newest = next((it.id for it in store.history(1)), 0)
-        for switch in reversed(store.history(min(newest - self._counted_id, KEPT_SWITCHES))):
-            if switch.outcome and switch.id > self._counted_id:
-                self._counted_id = switch.id
+        newest = next((switch.id for switch in store.history(1)), 0)
+        recent = store.history(min(newest - self._counted_id, KEPT_SWITCHES))
+        uncounted = {switch.id: switch for switch in recent if switch.id > self._counted_id}
+        # A switch may end after a later one in another group.
+        uncounted |= {switch.id: switch for switch in filter(None, map(store.switch, self._in_flight))}
+        self._counted_id = max(self._counted_id, *uncounted, 0)
+        self._in_flight = {number for number, switch in uncounted.items() if not switch.outcome}
+        for switch in uncounted.values():
+            if switch.outcome:
                 self._switches[switch.kind, switch.outcome] += 1
                 self._durations.labels(switch.kind, switch.outcome).observe(switch.duration_s or 0)
         # Zeros too, since `increase` can't see a series begin.
@@ -137,12 +146,12 @@ class _Host(Collector):
                         yield "gateway_requests", labels | {"profile": profile, "status": code}, count
 
 
-def _memory(now: dict[str, Any]) -> Iterator[Sample]:
+def _memory(now: Status) -> Iterator[Sample]:
     for gpu in now["gpus"]:
         labels = {"gpu": gpu["index"], "uuid": gpu["uuid"]}
         for what in ("total", "used", "claimed"):
             yield f"gpu_memory_{what}_bytes", labels | {"name": gpu["name"]}, gpu[f"{what}_bytes"]
-        for claim in {it["name"]: it for it in gpu["claims"]}.values():
+        for claim in {claim["name"]: claim for claim in gpu["claims"]}.values():
             own = labels | {"profile": claim["name"]}
             yield "profile_gpu_memory_claimed_bytes", own, claim["size"] and claim["size"]["bytes"]
             yield "profile_gpu_memory_used_bytes", own, claim["used_bytes"]

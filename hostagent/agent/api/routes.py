@@ -4,8 +4,7 @@ import functools
 import queue
 import secrets
 import socket
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -17,17 +16,19 @@ from hostagent.agent.gateway_control.on_demand import OnDemand, StartRequest
 from hostagent.agent.gateway_control.publisher import share
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Event, Progress, as_failure
-from hostagent.agent.switch.operations import Operations, Request, Result, SwitchRequest, report
+from hostagent.agent.switch.operations import Operations, Request, RollbackRequest, SwitchRequest, report
 from hostagent.agent.switch.resolve import Resolver
 from hostagent.agent.upgrade.operations import BenchRequest, QualityRequest, UpgradeRequest, Upgrades
 from hostagent.agent.watch import memory_check
+from hostagent.agent.workers import in_background
 from hostagent.config.host import MAIN_GROUP
 from hostagent.exporting import endpoints, kserve
 from hostagent.findings import Invalid
 from hostagent.quadlet import unit_name
 from hostagent.revision import rebuild
 
-Action = Callable[[Any, str, Progress], Result]
+Action = Callable[[Any, str, Progress], Mapping[str, Any]]
+WITHOUT_DRY_RUN = ("pull", "bench", "quality", "cancel")
 
 
 def control_server(listener: socket.socket, operations: Operations, on_change: Callable[[], None]) -> Server:
@@ -52,7 +53,7 @@ class _Questions:
     def routes(self) -> Routes:
         parts = self._parts
         return {
-            "GET /v1/version": lambda _: {"version": __version__, "api": 1},
+            "GET /v1/version": lambda _: {"version": __version__, "api": 1, "features": ["previews"]},
             "GET /v1/status": lambda _: status.status(parts),
             "GET /v1/profiles": lambda _: status.profiles(parts),
             "GET /v1/profiles/([^/]+)/unit": self._unit,
@@ -83,7 +84,7 @@ class _Questions:
     def _kserve(self, call: Call, name: str) -> Answer:
         parts, configuration = self._parts, self._parts.configuration()
         placement = kserve.Placement(
-            **{key: it for key, it in call.query.items() if key in ("claim", "cpus", "memory")}
+            **{key: value for key, value in call.query.items() if key in ("claim", "cpus", "memory")}
         )
         # What has been proven here, and not whatever the tag names by now.
         earlier, profile = parts.store.units().get(name), configuration.profile(name)
@@ -95,8 +96,8 @@ class _Questions:
         return {
             "switches": [report(self._parts, switch) for switch in store.history(limit, profile)],
             "findings": [
-                {**asdict(it.finding), "opened_at": it.opened_at, "cleared_at": it.cleared_at}
-                for it in store.episodes(limit, profile)
+                {**asdict(episode.finding), "opened_at": episode.opened_at, "cleared_at": episode.cleared_at}
+                for episode in store.episodes(limit, profile)
             ],
         }
 
@@ -122,28 +123,37 @@ class _Changes:
         operations, upgrades, parts = self._operations, Upgrades(self._operations), self._operations.parts
         actions: dict[str, tuple[type[Request], Action]] = {
             "switch": (SwitchRequest, operations.switch),
-            "rollback": (Request, operations.rollback),
+            "rollback": (RollbackRequest, operations.rollback),
             "stop": (Request, operations.stop),
             "pull": (Request, operations.pull),
+            "cancel": (Request, operations.cancel),
             "bench": (BenchRequest, upgrades.bench),
             "quality": (QualityRequest, upgrades.quality),
             "upgrade": (UpgradeRequest, upgrades.upgrade),
             "prune": (Request, upgrades.prune),
         }
         return {
-            **{f"POST /v1/{name}": functools.partial(self._operate, *it) for name, it in actions.items()},
+            **{
+                f"POST /v1/{name}": functools.partial(self._operate, name, *how)
+                for name, how in actions.items()
+            },
             r"POST /v1/operations/(\w+)/cancel": self._cancel,
-            "POST /v1/keys": lambda call: self._changed(
-                keys.create(parts, call.body(keys.KeyRequest), call.actor())
+            "POST /v1/keys": lambda call: self._changing(
+                keys.create, parts, call.body(keys.KeyRequest), call.actor()
             ),
-            "POST /v1/keys/([^/]+)/revoke": lambda _, name: self._changed(keys.revoke(parts, name)),
+            "POST /v1/keys/([^/]+)/revoke": lambda _, name: self._changing(keys.revoke, parts, name),
         }
 
-    def _operate(self, kind: type[Request], action: Action, call: Call) -> Answer:
+    def _operate(self, name: str, kind: type[Request], action: Action, call: Call) -> Answer:
         request, actor, key = call.body(kind), call.actor(), secrets.token_hex(8)
+        if request.dry_run and name in WITHOUT_DRY_RUN:
+            raise Invalid.of(
+                "bad-request", f"{name} has no dry run, so nothing was done.", "Leave out dry_run."
+            )
         # The operation never waits for the client, which may be suspended or gone.
         events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._operations.under_way[key] = progress = Progress(events.put)
+        progress.purpose = None if name == "cancel" else f"{name} by {actor}"
 
         def operate() -> None:
             try:
@@ -156,7 +166,7 @@ class _Changes:
             self._on_change()
 
         progress.emit("accepted", operation=key)
-        threading.Thread(target=operate, daemon=True).start()
+        in_background(operate)
         return iter(events.get, None)
 
     def _cancel(self, _call: Call, key: str) -> Answer:
@@ -164,6 +174,9 @@ class _Changes:
             progress.cancel()
         return {"cancelled": progress is not None}
 
-    def _changed(self, result: Result) -> Result:
-        self._on_change()
-        return result
+    def _changing(self, change: Callable[..., Answer], *arguments: object) -> Answer:
+        """Even a change that failed may have left something for the daemon's upkeep to finish."""
+        try:
+            return change(*arguments)
+        finally:
+            self._on_change()

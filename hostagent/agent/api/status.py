@@ -1,13 +1,15 @@
 """What runs and what could, read from systemd each time, so that it is true after any `systemctl`."""
 
+import time
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from hostagent import revision as revisions
+from hostagent.agent import results
 from hostagent.agent.gateway_control.sockets import GatewayUnits
 from hostagent.agent.parts import Parts
-from hostagent.agent.switch.operations import describe
+from hostagent.agent.switch import probation
 from hostagent.agent.watch import memory_check
 from hostagent.config.folder import Configuration
 from hostagent.config.host import MAIN_GROUP
@@ -22,9 +24,10 @@ from hostagent.quadlet import unit_name
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.diagnosis import diagnose
+from hostagent.state.records import STILL_TRYING
 
 
-def status(parts: Parts) -> dict[str, Any]:
+def status(parts: Parts) -> results.Status:
     configuration = parts.configuration()
     committed, running, states = parts.store.committed(), parts.units.running(), parts.units.states()
     in_flight = parts.store.in_flight()
@@ -32,12 +35,14 @@ def status(parts: Parts) -> dict[str, Any]:
     groups, findings = [], [*parts.units.findings, *parts.gateways.findings, *parts.store.findings()]
     for name in dict.fromkeys([*names, *committed, *running]):
         revision = running.get(name) or committed.get(name)
-        group = _group(
-            parts, name, revision, states.get(revision.profile, UnitState()) if revision else UnitState()
-        )
-        groups.append({**group, "committed": committed[name].profile if name in committed else None})
-        if revision and all(switch.group != name for switch in in_flight):
-            findings += _findings(parts, configuration, revision, committed.get(name), group["state"])
+        state = states.get(revision.profile, UnitState()) if revision else UnitState()
+        groups.append(group := _group(parts, name, revision, state, committed.get(name)))
+        if all(switch.group != name for switch in in_flight):
+            findings += _unattended(parts, name)
+            if revision:
+                findings += _findings(parts, configuration, revision, committed.get(name), group["state"])
+    for switch in parts.store.failed_undos():
+        findings += (found for found in switch.findings if found.code in ("rollback-failed", STILL_TRYING))
     if configuration.findings:
         message = f"The configuration has {len(configuration.findings)} error(s)."
         findings.append(Finding("configuration-broken", message, "See `hostagent check`.", "warning"))
@@ -49,8 +54,9 @@ def status(parts: Parts) -> dict[str, Any]:
         "groups": groups,
         "gpus": gpus_in_use(planner.budget_of(memory_check.in_use(parts))),
         "driver": planner.reading.driver,
-        "switch": asdict(in_flight[0]) if in_flight else None,
-        "findings": [asdict(finding) for finding in findings],
+        "switch": results.record_of(in_flight[0]) if in_flight else None,
+        "switches": [results.record_of(switch) for switch in in_flight],
+        "findings": results.listed(findings),
     }
 
 
@@ -66,20 +72,21 @@ def profiles(parts: Parts) -> dict[str, Any]:
     return {"profiles": rows}
 
 
-def _group(parts: Parts, name: str, revision: Revision | None, state: UnitState) -> dict[str, Any]:
+def _group(
+    parts: Parts, name: str, revision: Revision | None, state: UnitState, committed: Revision | None
+) -> results.GroupStatus:
     unit = parts.systemd.details(unit_name(revision.profile)) if revision else None
     start = parts.store.start(revision.profile) if revision else None
     is_silent = revision and state.is_ready and not parts.servers.is_healthy(revision)
+    term = probation.of(parts, revision, time.time(), {}) if revision else None
+    pins = results.describe(revision) if revision else results.no_pins(name)
     return {
         "name": name,
-        **(
-            describe(revision)
-            if revision
-            else dict.fromkeys(("profile", "revision", "image", "version", "models"))
-        ),
-        "group": name,
+        **pins,
+        "committed": committed.profile if committed else None,
+        "probation_until": term.ends_at if term else None,
         "state": "not-answering" if is_silent else _state(state),
-        "url": revision and parts.gateways.url(revision),
+        "url": parts.gateways.url(revision) if revision else None,
         "gateway": _gateway(parts, name) if revision and revision.front else None,
         "since": unit.active_since if unit and state.is_ready else None,
         "restarts": unit.restarts if unit else 0,
@@ -87,12 +94,28 @@ def _group(parts: Parts, name: str, revision: Revision | None, state: UnitState)
     }
 
 
-def _gateway(parts: Parts, group: str) -> dict[str, Any]:
+def _unattended(parts: Parts, group: str) -> Iterator[Finding]:
+    """A rollback that the daemon made by itself stays in view until the operator has made a change."""
+    for switch in parts.store.group_history(group, probation.RECORDS_READ):
+        for finding in switch.findings:
+            if finding.code == probation.FAILED:
+                is_back = switch.outcome == "done"
+                ending = "went back" if is_back else "couldn't go back"
+                message = (
+                    f"{finding.message} hostagent {ending} to {switch.profile} (revision {switch.revision})."
+                )
+                yield replace(finding, message=message, severity="warning" if is_back else "error")
+                return
+        if switch.outcome in ("done", "unchanged") and switch.kind not in probation.ROUTINE:
+            return
+
+
+def _gateway(parts: Parts, group: str) -> results.GatewayStatus:
     door = parts.gateways.door(group)
     table, traffic = door.table(), door.traffic() or Traffic()
     return {
-        "on_demand": table and table.rules.is_on_demand,
-        "needs_key": table and table.needs_key,
+        "on_demand": table.rules.is_on_demand if table else None,
+        "needs_key": table.needs_key if table else None,
         "running": traffic.running,
         "waiting": traffic.waiting,
     }

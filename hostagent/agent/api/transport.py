@@ -25,12 +25,14 @@ from hostagent.findings import Invalid, Refused
 
 MAX_BODY_BYTES = 4096
 MAX_CONNECTIONS = 128
+# Connections that have yet to send a request. One more closes the oldest.
+MAX_SILENT = 64
 MAX_ROWS = 1_000_000
 CLIENT_TIMEOUT_S = 600
 STATUSES = {Exit.INVALID: HTTPStatus.BAD_REQUEST, Exit.REFUSED: HTTPStatus.CONFLICT}
 
 T = TypeVar("T")
-Answer = dict[str, Any] | Iterator[Event | None]
+Answer = Mapping[str, Any] | Iterator[Event | None]
 Routes = Mapping[str, Callable[..., Answer]]
 """By a pattern like `GET /v1/history/(\\d+)`. Each gets the call, and then the pattern's groups."""
 
@@ -42,6 +44,20 @@ class Server(socketserver.ThreadingMixIn, socketserver.UnixStreamServer):
         socketserver.BaseServer.__init__(self, listener.getsockname(), Call)
         self.socket, self.routes, self.config = listener, routes, config
         self.vacancies = threading.BoundedSemaphore(MAX_CONNECTIONS)
+        self.silent: dict[socket.socket, None] = {}
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        """So a script that leaks connections can't use up the daemon's descriptors, nor lock others out."""
+        self.silent[request] = None
+        for oldest in list(self.silent)[:-MAX_SILENT]:
+            self.silent.pop(oldest, None)
+            with contextlib.suppress(OSError):
+                oldest.shutdown(socket.SHUT_RDWR)
+        super().process_request(request, client_address)
+
+    def shutdown_request(self, request: Any) -> None:
+        self.silent.pop(request, None)
+        super().shutdown_request(request)
 
 
 class Call(BaseHTTPRequestHandler):
@@ -52,7 +68,11 @@ class Call(BaseHTTPRequestHandler):
     def body(self, kind: type[T]) -> T:
         length = self.headers.get("Content-Length", "0")
         if not re.fullmatch(r"\d{1,9}", length, re.ASCII) or int(length) > MAX_BODY_BYTES:
-            raise Invalid.of("bad-request", f"A request may have {MAX_BODY_BYTES} bytes.", "Send names only.")
+            raise Invalid.of(
+                "bad-request",
+                f"A request may have {MAX_BODY_BYTES} bytes.",
+                "Send only names and options, never a profile itself.",
+            )
         try:
             return codec.load(kind, self.rfile.read(int(length)) or b"{}")
         except ValidationError as error:
@@ -62,7 +82,7 @@ class Call(BaseHTTPRequestHandler):
             fix = (
                 f"This daemon is {__version__}, and may be too old for it."
                 if is_unknown
-                else "Send names only."
+                else "Send only names and options, never a profile itself."
             )
             raise Invalid.of("bad-request", message, fix) from error
 
@@ -87,6 +107,7 @@ class Call(BaseHTTPRequestHandler):
         return f"{name} (pid {pid})"
 
     def do_GET(self) -> None:
+        self.server.silent.pop(self.connection, None)
         has_room = self.server.vacancies.acquire(blocking=False)
         try:
             try:
@@ -131,9 +152,9 @@ class Call(BaseHTTPRequestHandler):
     def _send(self, code: HTTPStatus, answer: Answer) -> None:
         self.send_response(code)
         self.send_header(
-            "Content-Type", "application/json" if isinstance(answer, dict) else "application/x-ndjson"
+            "Content-Type", "application/json" if isinstance(answer, Mapping) else "application/x-ndjson"
         )
         self.end_headers()
-        lines: Iterable[Event | None] = [answer] if isinstance(answer, dict) else answer
+        lines: Iterable[Mapping[str, Any] | None] = [answer] if isinstance(answer, Mapping) else answer
         for line in lines:
             self.wfile.write(b"\n" if line is None else json.dumps(line).encode() + b"\n")

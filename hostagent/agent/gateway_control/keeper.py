@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ssl
+import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from hostagent.agent.gateway_control.hold import Hold
-from hostagent.agent.gateway_control.publisher import Publisher, group_id
+from hostagent.agent.gateway_control.publisher import Publisher, Uses, group_id
 from hostagent.agent.gateway_control.sockets import GatewayUnits
 from hostagent.config.folder import Configuration
 from hostagent.config.host import Host
@@ -16,16 +17,14 @@ from hostagent.gateway.door import Door, installed_ns
 from hostagent.host import ports
 from hostagent.revision import Address, Revision, socket_address
 
-if TYPE_CHECKING:
-    from hostagent.agent.parts import Parts
-
 
 class Gateways:
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Uses) -> None:
         self._parts, self._locations = parts, parts.locations
         self._publisher = Publisher(parts)
         self.publish = self._publisher.publish
         self._renewed: set[str] = set()
+        self._arranging = threading.RLock()
         self.findings: tuple[Finding, ...] = ()
 
     def door(self, group: str) -> Door:
@@ -36,6 +35,15 @@ class Gateways:
 
     def hold(self, group: str, reason: str) -> Hold:
         return Hold(self.door(group), reason)
+
+    def is_hung(self, revision: Revision) -> bool:
+        return revision.id in self._publisher.hung
+
+    def note_hang(self, revision: Revision, is_hung: bool) -> bool:
+        """Whether that is news. Once it is published, the gateway sends a hung server no requests."""
+        is_news = is_hung != self.is_hung(revision)
+        (self._publisher.hung.add if is_hung else self._publisher.hung.discard)(revision.id)
+        return is_news
 
     def url(self, revision: Revision) -> str:
         settings = revision.front and self._parts.host().gateway_of(revision.group)
@@ -53,25 +61,28 @@ class Gateways:
 
     def arrange(self, group: str, front: Address | None) -> None:
         """Gives the group's port to its gateway, or frees it for a server."""
-        if front:
-            self._secure(self._parts.host(), group)
-            self.units(group).open(front)
-        else:
-            self.units(group).close()
+        with self._arranging:
+            if front:
+                self._secure(self._parts.host(), group)
+                self.units(group).open(front)
+            else:
+                self.units(group).close()
 
-    def settle(self) -> None:
-        """Between switches. The caller holds the lock."""
-        configuration, findings = self._parts.configuration(), list[Finding]()
-        fronts, committed = self._publisher.fronts(configuration), self._parts.store.committed()
-        known = GatewayUnits.groups(self._locations)
-        if known or any(fronts.values()):
-            self.publish()
-        for group in sorted(known | {name for name, front in fronts.items() if front}):
-            try:
-                findings += self._settle(configuration, group, fronts.get(group), committed.get(group))
-            except Failure as error:
-                findings += error.findings
-        self.findings = tuple(findings)
+    def settle(self, ending: str | None = None) -> None:
+        """Leaves a group alone while it has a switch in flight, unless that switch is `ending`."""
+        with self._arranging:
+            configuration, findings = self._parts.configuration(), list[Finding]()
+            switching = {switch.group for switch in self._parts.store.in_flight()} - {ending}
+            fronts, committed = self._publisher.fronts(configuration), self._parts.store.committed()
+            known = GatewayUnits.groups(self._locations)
+            if known or any(fronts.values()):
+                self.publish()
+            for group in sorted((known | {name for name, front in fronts.items() if front}) - switching):
+                try:
+                    findings += self._settle(configuration, group, fronts.get(group), committed.get(group))
+                except Failure as error:
+                    findings += error.findings
+            self.findings = tuple(findings)
 
     def _settle(
         self, configuration: Configuration, group: str, front: Address | None, committed: Revision | None
@@ -122,3 +133,8 @@ class Gateways:
                 yield Finding(
                     "tls-unusable", message, "Give a PEM certificate chain, and its key with no password."
                 )
+
+
+class UsesGateways(Protocol):
+    @property
+    def gateways(self) -> Gateways: ...

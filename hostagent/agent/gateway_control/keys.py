@@ -2,18 +2,23 @@
 
 import secrets
 import time
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+from typing import Protocol
 
-from hostagent.agent.parts import Parts
-from hostagent.agent.switch.operations import Result
+from hostagent.agent import results, uses
+from hostagent.agent.gateway_control.keeper import UsesGateways
+from hostagent.agent.gateway_control.sockets import GatewayUnits
 from hostagent.base.codec import Strict
 from hostagent.config import values
 from hostagent.config.host import require_group
-from hostagent.findings import Finding, Invalid, Refused, suggest
+from hostagent.findings import Failure, Finding, Invalid, Refused, suggest
 from hostagent.gateway.table import key_hash
 from hostagent.state.records import Key
 
 MAX_KEYS = 10_000
+
+
+class Uses(uses.Settings, uses.State, UsesGateways, Protocol): ...
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,7 @@ class KeyRequest(Strict):
     group: str | None = None
 
 
-def create(parts: Parts, request: KeyRequest, actor: str) -> Result:
+def create(parts: Uses, request: KeyRequest, actor: str) -> results.NewKey:
     host, keys = parts.configuration().valid_host(), parts.store.client_keys()
     if not values.NAME.fullmatch(request.name):
         raise Invalid.of("bad-name", f"A key can't be named {values.quoted(request.name)}.", values.NAME_RULE)
@@ -30,7 +35,7 @@ def create(parts: Parts, request: KeyRequest, actor: str) -> Result:
         require_group(request.group, host.group_names)
     if len(keys) >= MAX_KEYS:
         raise Refused.of(
-            "too-many-keys", f"There are {MAX_KEYS:,} keys already.", "Share one among alike clients."
+            "too-many-keys", f"There are {MAX_KEYS:,} keys already.", "Let several clients share one key."
         )
     if any(key.name == request.name and not key.revoked_at for key in keys):
         raise Refused.of(
@@ -45,21 +50,36 @@ def create(parts: Parts, request: KeyRequest, actor: str) -> Result:
         if not (settings := host.group(group).gateway) or settings.keys == "off":
             message = f"The group {group} asks for no key."
             findings.append(Finding("keys-unchecked", message, "Give it a gateway in host.yaml.", "warning"))
-    return {**_shown(key), "key": secret, "findings": list(map(asdict, findings))}
+    return {**_shown(key), "key": secret, "findings": results.listed(findings)}
 
 
-def revoke(parts: Parts, name: str) -> Result:
-    valid = {key.name: key for key in parts.store.client_keys() if not key.revoked_at}
+def revoke(parts: Uses, name: str) -> results.KeyResult:
+    tables = (parts.gateways.door(group).table() for group in GatewayUnits.groups(parts.locations))
+    accepted = {sha256 for table in tables if table for sha256 in table.key_hashes}
+    # A key whose revocation never reached a gateway is revoked again.
+    valid = {
+        key.name: key for key in parts.store.client_keys() if not key.revoked_at or key.sha256 in accepted
+    }
     if name not in valid:
         raise Invalid.of("unknown-key", f"There is no key {values.quoted(name)}.", suggest(name, valid))
-    parts.store.set_key(key := replace(valid[name], revoked_at=time.time()))
-    parts.gateways.publish()
+    parts.store.set_key(key := replace(valid[name], revoked_at=valid[name].revoked_at or time.time()))
+    try:
+        parts.gateways.publish()
+    except Failure as error:
+        message = f"The gateway may still accept the key {name}."
+        raise Failure(
+            *error.findings, Finding("key-still-works", message, "Mend that, and revoke it again.")
+        ) from error
     return _shown(key)
 
 
-def listing(parts: Parts) -> Result:
-    return {"keys": [_shown(key) for key in sorted(parts.store.client_keys(), key=lambda it: it.created_at)]}
+def listing(parts: uses.State) -> results.Keys:
+    return {
+        "keys": [_shown(key) for key in sorted(parts.store.client_keys(), key=lambda key: key.created_at)]
+    }
 
 
-def _shown(key: Key) -> Result:
-    return {name: value for name, value in asdict(key).items() if name != "sha256"}
+def _shown(key: Key) -> results.KeyResult:
+    return results.KeyResult(
+        name=key.name, created_at=key.created_at, actor=key.actor, group=key.group, revoked_at=key.revoked_at
+    )

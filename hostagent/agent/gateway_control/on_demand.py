@@ -1,16 +1,18 @@
 """Starts a profile for a waiting request, and stops one that nobody uses."""
 
 import contextlib
-import threading
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import structlog
 
+from hostagent.agent import results
 from hostagent.agent.progress import Progress, as_failure
-from hostagent.agent.switch.operations import Operations, Result
+from hostagent.agent.switch.lock import Claim
+from hostagent.agent.switch.operations import Operations
 from hostagent.agent.switch.resolve import Resolver, require_intact
+from hostagent.agent.workers import Worker
 from hostagent.base.codec import Strict
 from hostagent.findings import Finding, Refused
 from hostagent.quadlet import unit_name
@@ -21,7 +23,7 @@ LOOK_INTERVAL_S = 2
 FIRST_BACKOFF_S, MAX_BACKOFF_S = 10, 600
 ACTOR = "the gateway"
 
-NOT_YET: Result = {"findings": []}
+NOT_YET: results.Woken = {"findings": []}
 
 
 @dataclass(frozen=True)
@@ -42,24 +44,25 @@ class OnDemand:
         self._setbacks: dict[str, _Setback] = {}
         self._last_use: dict[str, tuple[object, float]] = {}
 
-    def start(self, name: str) -> Result:
+    def start(self, name: str) -> results.Woken:
         """Errors among the findings are for the callers. With none, the gateway looks, and may ask again."""
         group = self._group_that_allows(name)
         setback = self._setbacks.get(name)
         if setback and setback.circumstances != self._circumstances(name):
             setback = None
         if not setback or setback.until < time.monotonic():
+            known, progress = self._parts.store.units().get(name), Progress()
+            claim = Claim(group, known.gpus if known else ())
             with contextlib.ExitStack() as held:
                 try:
-                    held.enter_context(
-                        self._operations.lock.held(f"a start of {name} for a request", Progress(), wait=False)
-                    )
+                    purpose = f"a start of {name} for a request"
+                    held.enter_context(self._operations.turn(purpose, claim, progress, wait=False))
                 except Refused:
                     return NOT_YET
                 if not self._is_its_turn(name, group):
                     return NOT_YET
                 record = Switch("wake", group, name, ACTOR, time.time())
-                record = self._operations.transact(record, Progress(), lambda: self._revision(name))
+                record = self._operations.transact(record, progress, lambda: self._revision(name))
             if record.outcome in ("done", "unchanged"):
                 self._setbacks.pop(name, None)
                 return NOT_YET
@@ -68,18 +71,16 @@ class OnDemand:
                 record.findings, backoff_s, time.monotonic() + backoff_s, self._circumstances(name)
             )
             self._setbacks[name] = setback
-        return {"findings": list(map(asdict, setback.findings)), "retry_s": setback.until - time.monotonic()}
+        return {"findings": results.listed(setback.findings), "retry_s": setback.until - time.monotonic()}
 
-    def watch_for_idleness(self) -> None:
-        def run() -> None:
-            while True:
-                time.sleep(LOOK_INTERVAL_S)
-                try:
-                    self.stop_idle(time.monotonic())
-                except Exception as error:
-                    structlog.get_logger().error("idle stop failed", cause=str(as_failure(error)))
+    def watch_for_idleness(self) -> Worker:
+        def look() -> None:
+            try:
+                self.stop_idle(time.monotonic())
+            except Exception as error:
+                structlog.get_logger().error("idle stop failed", cause=str(as_failure(error)))
 
-        threading.Thread(target=run, daemon=True).start()
+        return Worker("idle stops", lambda: time.sleep(LOOK_INTERVAL_S), look)
 
     def stop_idle(self, now: float) -> None:
         host = self._parts.host()
@@ -87,7 +88,7 @@ class OnDemand:
             group = host.group(name)
             if not group.idle_s or group.start != "on-demand":
                 continue
-            use = self._use(name)
+            use = None if self._operations.lock.is_taken(name) else self._use(name)
             if use is None or self._last_use.get(name, (None,))[0] != use:
                 self._last_use[name] = use, now
             elif now - self._last_use[name][1] >= group.idle_s:
@@ -96,14 +97,16 @@ class OnDemand:
 
     def _stop_if_still(self, group: str, use: object) -> None:
         with (
-            self._operations.lock.held(f"an idle stop of {group}", Progress(), wait=False),
+            self._operations.turn(
+                f"an idle stop of {group}", Claim(group), progress := Progress(), wait=False
+            ),
             self._parts.gateways.hold(group, "an idle stop") as hold,
         ):
             # Under the hold no request can begin, so none is ever cut.
             hold.take()
             if self._use(group) == use:
                 self._operations.transact(
-                    Switch("idle", group, None, ACTOR, time.time()), Progress(), lambda: None, hold=hold
+                    Switch("idle", group, None, ACTOR, time.time()), progress, lambda: None, hold=hold
                 )
 
     def _use(self, group: str) -> object:
@@ -112,11 +115,7 @@ class OnDemand:
         table = door.table()
         if not (revision and revision.front and table) or revision.profile in table.rules.barred:
             return None
-        if (
-            door.is_busy()
-            or not self._parts.units.state(revision.profile).is_ready
-            or self._operations.under_way
-        ):
+        if door.is_busy() or not self._parts.units.state(revision.profile).is_ready:
             return None
         unit = self._parts.systemd.details(unit_name(revision.profile))
         return unit.invocation, door.busy_file.stat().st_mtime_ns
@@ -159,4 +158,6 @@ class OnDemand:
     def _circumstances(self, name: str) -> object:
         """A backoff ends when the operator has done something about it."""
         store = self._parts.store
-        return store.units().get(name), next((it.id for it in store.history(20) if it.actor != ACTOR), None)
+        return store.units().get(name), next(
+            (switch.id for switch in store.history(20) if switch.actor != ACTOR), None
+        )

@@ -6,11 +6,13 @@ import contextlib
 import grp
 import os
 import threading
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import msgspec
 
+from hostagent.agent import uses
 from hostagent.agent.gateway_control import tables
 from hostagent.config.folder import Configuration
 from hostagent.config.host import Host
@@ -19,26 +21,36 @@ from hostagent.gateway.door import Door
 from hostagent.gateway.table import Rules
 from hostagent.host.disk import replace_file
 from hostagent.locations import Locations
+from hostagent.quadlet import unit_name
 from hostagent.revision import Address, Revision
-
-if TYPE_CHECKING:
-    from hostagent.agent.parts import Parts
+from hostagent.runtimes import RUNTIMES
 
 GROUP = "hostagent-gateway"
 
 
+class Uses(uses.Settings, uses.State, uses.ModelUnits, uses.ModelServers, Protocol): ...
+
+
 class Publisher:
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Uses) -> None:
         self._parts, self._publishing = parts, threading.Lock()
+        self.hung: set[str] = set()
 
     def publish(self) -> None:
         """Writes the tables. It needs no lock on the host, so a key is revoked even during a switch."""
         with self._publishing:
             configuration = self._parts.configuration()
-            behind = [it for it in self._revisions() if it.front]
-            for group, front in ({it.group: it.front for it in behind} | self.fronts(configuration)).items():
+            behind = [revision for revision in self._revisions() if revision.front]
+            for group, front in (
+                {revision.group: revision.front for revision in behind} | self.fronts(configuration)
+            ).items():
                 if front or Door(self._parts.locations, group).table_file.exists():
-                    self._publish(configuration, group, front, [it for it in behind if it.group == group])
+                    self._publish(
+                        configuration,
+                        group,
+                        front,
+                        [revision for revision in behind if revision.group == group],
+                    )
 
     def fronts(self, configuration: Configuration) -> dict[str, Address | None]:
         """A gateway comes and goes with a switch, as all else does. An empty group follows its file."""
@@ -56,7 +68,11 @@ class Publisher:
 
     def _revisions(self) -> list[Revision]:
         store = self._parts.store
-        ids = (it for switch in store.in_flight() for it in (switch.revision, switch.previous_revision))
+        ids = (
+            revision_id
+            for switch in store.in_flight()
+            for revision_id in (switch.revision, switch.previous_revision)
+        )
         return list(dict.fromkeys([*store.units().values(), *filter(None, map(store.find_revision, ids))]))
 
     def _publish(
@@ -65,22 +81,37 @@ class Publisher:
         store, door = self._parts.store, Door(self._parts.locations, group)
         earlier = door.table()
         rules = tables.rules(configuration, group, earlier.rules if earlier else None)
-        # A server keeps the key that it started with, and asking wakes Podman.
-        known_keys = (
-            {it.revision: it.api_key for it in earlier.servers} if earlier and not store.in_flight() else {}
+        known = {server.revision: server for server in earlier.servers} if earlier else {}
+        runs = {revision.id: self._run_with_key(revision) for revision in revisions}
+
+        def api_key(revision: Revision) -> str | None:
+            """A server keeps the key that it started with, whatever its secret holds by now."""
+            before = known.get(revision.id)
+            if before and before.api_key and before.invocation == runs[revision.id]:
+                return before.api_key
+            return self._parts.api_key(revision)
+
+        servers = tuple(
+            replace(server, invocation=runs.get(server.revision or ""), is_hung=server.revision in self.hung)
+            for server in tables.servers(configuration, group, revisions, api_key)
         )
-        servers = tables.servers(
-            configuration, group, revisions, lambda it: known_keys.get(it.id) or self._parts.api_key(it)
-        )
-        is_exposed = any(it and not it.is_loopback for it in (front, *(it.front for it in revisions)))
+        addresses = (front, *(revision.front for revision in revisions))
+        is_exposed = any(address and not address.is_loopback for address in addresses)
+        # Keys that were lost with the database must not open the door.
+        had_keys = bool(earlier and earlier.needs_key and store.has_lost_essentials())
         usual = self._usual_profile(configuration.host, group, rules)
-        if (table := tables.table(group, is_exposed, rules, servers, usual, store.client_keys())) == earlier:
+        table = tables.table(group, is_exposed or had_keys, rules, servers, usual, store.client_keys())
+        if table == earlier:
             return
         try:
             self._write(door, msgspec.json.encode(table))
         except OSError as error:
             message = f"Can't write {door.table_file}: {error.strerror}."
             raise Failure.of("gateway-failed", message, "Check that its disk has room.") from error
+
+    def _run_with_key(self, revision: Revision) -> str | None:
+        has_key = RUNTIMES[revision.runtime].api_key_variable in dict(revision.secrets)
+        return self._parts.systemd.details(unit_name(revision.profile)).invocation if has_key else None
 
     def _usual_profile(self, host: Host | None, group: str, rules: Rules) -> str | None:
         """What a request gets that names no profile."""

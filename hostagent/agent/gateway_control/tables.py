@@ -20,7 +20,7 @@ def rules(configuration: Configuration, group: str, earlier: Rules | None) -> Ru
     if earlier and not (own and own.gateway):
         return earlier
     settings = (own and own.gateway) or Gateway()
-    aliases = {name: it.chain for name, it in settings.aliases.items()}
+    aliases = {name: alias.chain for name, alias in settings.aliases.items()}
     named = {profile for chain in aliases.values() for profile in chain if profile != ACTIVE}
     return Rules(
         **settings.model_dump(
@@ -38,7 +38,7 @@ def rules(configuration: Configuration, group: str, earlier: Rules | None) -> Ru
         may_switch=settings.switching,
         # A broken file can't say that it allows a request to start it, unless it did before.
         barred=(
-            *(name for name, it in profiles.items() if not it.on_request),
+            *(name for name, profile in profiles.items() if not profile.on_request),
             *sorted(name for name in configuration.broken if not earlier or name in earlier.barred),
         ),
         aliases=aliases,

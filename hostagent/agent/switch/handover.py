@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
-from hostagent.agent.parts import Parts
+from hostagent.agent import uses
 from hostagent.base.sizes import MIB, format_bytes
 from hostagent.findings import Finding
 from hostagent.memory import cards
@@ -16,10 +17,13 @@ POLL_S = 0.05
 SLACK_BYTES = 128 * MIB
 
 
+class Uses(uses.Settings, uses.Gpus, Protocol): ...
+
+
 class Handover:
     """Made before anything is stopped, to know what the cards held besides the outgoing server."""
 
-    def __init__(self, parts: Parts, *revisions: Revision | None) -> None:
+    def __init__(self, parts: Uses, *revisions: Revision | None) -> None:
         self._parts = parts
         uses_gpus = any(revision and revision.gpus for revision in revisions)
         self._before = parts.nvml.read().cards if uses_gpus else ()
@@ -42,29 +46,33 @@ class Handover:
 
     def _held(self, outgoing: Revision, incoming: Revision) -> Iterator[tuple[int, int]]:
         for card in self._parts.nvml.read().cards:
-            before = next((it for it in self._before if it.uuid == card.uuid), card)
-            if not all(any(map(card.is_named, it.gpus)) for it in (outgoing, incoming)):
+            before = next((earlier for earlier in self._before if earlier.uuid == card.uuid), card)
+            if not all(any(map(card.is_named, revision.gpus)) for revision in (outgoing, incoming)):
                 continue
             # A process that has exited has no cgroup any more, so it is known by its number.
             known = {process.pid for process in before.processes or () if process.profile == outgoing.profile}
-            left = [it for it in card.processes or () if it.profile == outgoing.profile or it.pid in known]
+            left = [
+                process
+                for process in card.processes or ()
+                if process.profile == outgoing.profile or process.pid in known
+            ]
             unowned_bytes = _unowned_growth(before, card)
             if left or unowned_bytes > SLACK_BYTES:
                 yield sum(process.used_bytes or 0 for process in left) + unowned_bytes, card.index
 
 
-def starting_neighbours(parts: Parts, target: Revision) -> list[str]:
+def starting_neighbours(parts: uses.ModelUnits, target: Revision) -> list[str]:
     """A server sizes itself by the free memory, which a neighbour's start would change under it."""
     if not target.gpus:
         return []
     states = parts.units.states()
     return [
-        it.profile
-        for it in parts.units.running().values()
-        if it.group != target.group
-        and may_share_gpu(it.gpus, target.gpus)
-        and it.profile in states
-        and states[it.profile].is_starting
+        neighbour.profile
+        for neighbour in parts.units.running().values()
+        if neighbour.group != target.group
+        and may_share_gpu(neighbour.gpus, target.gpus)
+        and neighbour.profile in states
+        and states[neighbour.profile].is_starting
     ]
 
 

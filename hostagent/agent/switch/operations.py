@@ -1,25 +1,31 @@
 """What a client can ask the daemon to change."""
 
-import difflib
+import contextlib
 import time
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated
 
+from pydantic import Field
+
+from hostagent.agent import results
 from hostagent.agent.gateway_control.hold import Hold
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Progress
-from hostagent.agent.switch import preflight, takeover
-from hostagent.agent.switch.lock import HostLock
+from hostagent.agent.results import Cancellation, Preview, Pulled, Switched
+from hostagent.agent.switch import preflight, preview, takeover, way_back
+from hostagent.agent.switch.attempt import Resolve, Trial
+from hostagent.agent.switch.lock import CANCEL_POLL_S, Claim, HostLock
 from hostagent.agent.switch.resolve import Resolver, require_intact
-from hostagent.agent.switch.transaction import Resolve, Transaction, Trial
+from hostagent.agent.switch.tags import Tags
+from hostagent.agent.switch.transaction import Transaction
 from hostagent.base.codec import Strict
 from hostagent.config.host import MAIN_GROUP, require_group
 from hostagent.exits import Exit
 from hostagent.findings import Failure, Finding, Invalid, Refused
 from hostagent.revision import Revision
+from hostagent.state import reserve
 from hostagent.state.records import Displaced, Outcome, Switch
-
-Result = dict[str, Any]
 
 EXIT_CODES: dict[Outcome | None, Exit | None] = {
     None: None,
@@ -49,96 +55,190 @@ class SwitchRequest(Request):
     take_over: bool = False
 
 
+@dataclass(frozen=True)
+class RollbackRequest(Request):
+    to: Annotated[str, Field(max_length=64)] | None = None
+
+
 class Operations:
-    def __init__(self, parts: Parts, lock: HostLock) -> None:
-        self.parts, self.lock = parts, lock
+    def __init__(self, parts: Parts, lock: HostLock, on_change: Callable[[], None] = lambda: None) -> None:
+        """`on_change` asks for the daemon's upkeep."""
+        self.parts, self.lock, self.tags, self._on_change = parts, lock, Tags(parts), on_change
         self.under_way: dict[str, Progress] = {}
         """By the key that cancels each."""
 
-    def switch(self, request: SwitchRequest, actor: str, progress: Progress) -> Result:
-        name = request.profile or self.parts.configuration().default(request.group or MAIN_GROUP)
+    def switch(self, request: SwitchRequest, actor: str, progress: Progress) -> Switched | Preview:
+        parts, configuration = self.parts, self.parts.configuration()
+        name = request.profile or configuration.default(request.group or MAIN_GROUP)
+        group = configuration.profile(name).group
+        if request.group not in (None, group):
+            raise Invalid.of("unknown-profile", f"{name} belongs to the group {group}.", "Leave out --group.")
         if request.dry_run:
-            return self._dry_run(name, request)
-        self.parts.configuration().profile(name)
-        with self.lock.held(f"a switch to {name} by {actor}", progress, request.wait):
-            # Read again: the file may have changed during the wait.
-            configuration = self.parts.configuration()
-            resolver, group = Resolver(self.parts, configuration, name), configuration.profile(name).group
-            if request.group not in (None, group):
-                raise Invalid.of(
-                    "unknown-profile", f"{name} belongs to the group {group}.", "Leave out --group."
-                )
+            target = Resolver(parts, configuration, name).local()
+            return preview.of_start(parts, target, request.force, self._to_take_over(request, group))
 
-            displaced = self._to_take_over(request, group)
+        with self.turn(f"a switch to {name} by {actor}", Claim(group), progress, request.wait):
+            # Read again: the file may have changed during the wait.
+            configuration = parts.configuration()
+            if configuration.profile(name).group != group:
+                raise Refused.of(
+                    "busy", f"{name} changed its group during the wait.", "Run the command again."
+                )
+            resolver, displaced = Resolver(parts, configuration, name), self._to_take_over(request, group)
 
             def resolve() -> Revision:
                 progress.step("resolve", f"Resolving {name}")
                 known = resolver.local()
                 if not known.is_pinned:
                     # Better refused before a long download than after it.
-                    preflight.check(
-                        self.parts, known, self.parts.units.running().get(group), request.force, displaced
-                    )
+                    preflight.check(parts, known, parts.units.running().get(group), request.force, displaced)
                 return resolver.fetch(known, progress)
 
-            return self._transact(
-                Switch("switch", group, name, actor, time.time(), forced=request.force, displaced=displaced),
-                progress,
-                resolve,
+            record = Switch(
+                "switch", group, name, actor, time.time(), forced=request.force, displaced=displaced
             )
+            return report(parts, self.transact(record, progress, resolve))
 
-    def rollback(self, request: Request, actor: str, progress: Progress) -> Result:
+    def rollback(self, request: Request, actor: str, progress: Progress) -> Switched | Preview:
+        parts, prefix = self.parts, request.to if isinstance(request, RollbackRequest) else None
+        group = self._group(request) if request.group or request.profile or prefix is None else None
+        named = None if prefix is None else way_back.named(parts, prefix, group)
+        group = named.group if named else str(group)
+        if request.dry_run:
+            target = way_back.at_present_address(parts, named or way_back.before(parts, group))
+            require_intact(parts, target)
+            return preview.of_start(parts, target, request.force)
+
+        trials = [switch for switch in parts.store.in_flight(group) if switch.kind in ("upgrade", "trial")]
+        with self.turn(f"a rollback by {actor}", Claim(group, is_urgent=True), progress, request.wait):
+            ended, notes = parts.store.switch(trials[0].id) if trials else None, []
+            if ended and ended.outcome != "done" and not named:
+                # Whoever rolls back during a trial means the revision that the trial replaced.
+                named = way_back.current(parts, group)
+                message = f"The rollback ended the {ended.kind} of {ended.profile}, and goes no further back."
+                notes.append(Finding("trial-interrupted", message, "", "info"))
+            target = named or way_back.before(parts, group)
+            return report(parts, self.go_back(target, actor, progress, request.force, notes))
+
+    def stop(self, request: Request, actor: str, progress: Progress) -> Switched | Preview:
         group = self._group(request)
-        with self.lock.held(f"a rollback by {actor}", progress, request.wait):
-            current = self.parts.units.running().get(group) or self.parts.store.committed().get(group)
-            if (target := self.parts.store.committed_before(group, current)) is None:
-                message = f"The group {group} has no earlier revision."
-                raise Refused.of("nothing-to-roll-back-to", message, "Use `hostagent switch`.")
+        if request.dry_run:
+            return preview.of_stop(group, way_back.current(self.parts, group))
+        with self.turn(f"a stop by {actor}", Claim(group, is_urgent=True), progress, request.wait):
+            record = Switch("stop", group, None, actor, time.time())
+            return report(self.parts, self.transact(record, progress, lambda: None))
 
-            def resolve() -> Revision:
-                require_intact(self.parts, target)
-                return target
-
-            return self._transact(
-                Switch("rollback", group, target.profile, actor, time.time(), forced=request.force),
-                progress,
-                resolve,
-            )
-
-    def stop(self, request: Request, actor: str, progress: Progress) -> Result:
-        with self.lock.held(f"a stop by {actor}", progress, request.wait):
-            return self._transact(
-                Switch("stop", self._group(request), None, actor, time.time()), progress, lambda: None
-            )
-
-    def pull(self, request: Request, actor: str, progress: Progress) -> Result:
-        configuration = self.parts.configuration()
+    def pull(self, request: Request, actor: str, progress: Progress) -> Pulled:
+        parts, configuration = self.parts, self.parts.configuration()
         name = request.profile or configuration.default(request.group or MAIN_GROUP)
-        resolver = Resolver(self.parts, configuration, name)
-        # Without the lock, so that a long download never holds up a rollback.
+        resolver, group = Resolver(parts, configuration, name), configuration.profile(name).group
+        progress.purpose, progress.group = f"a pull of {name} by {actor}", group
+        # Without a turn, so that a long download never holds up a rollback.
         revision = resolver.fetch(resolver.local(), progress, refresh_image=True, refresh_models=True)
         findings = []
-        with self.lock.held(None, progress, wait=True):
-            in_use = [*self.parts.units.running().values(), *self.parts.store.committed().values()]
-            if all(it.profile != name for it in in_use):
-                self.parts.store.set_unit(revision)
-                self.parts.units.sync()
-                self.parts.units.reload()
-                self.parts.gateways.settle()
+        with self.turn(None, Claim(group), progress, wait=True):
+            in_use = [*parts.units.running().values(), *parts.store.committed().values()]
+            if all(used.profile != name for used in in_use):
+                parts.store.set_unit(revision)
+                parts.units.sync()
+                parts.units.reload()
+                parts.gateways.settle()
             elif revision not in in_use:
                 message = f"{name} keeps the revision that it has."
                 findings.append(
                     Finding("revision-pending", message, f"hostagent switch {name}", "info", name)
                 )
-        return {**describe(revision), "findings": [asdict(it) for it in findings], "exit_code": Exit.DONE}
+        return {**results.describe(revision), "findings": results.listed(findings), "exit_code": Exit.DONE}
 
-    def recover(self) -> None:
-        """The caller holds the lock."""
-        for record in self.parts.store.in_flight():
+    def cancel(self, request: Request, actor: str, progress: Progress) -> Cancellation:
+        """Returns once all that it cancelled has ended, which includes the undo of a switch."""
+        group = request.group and self._group(request)
+
+        def in_flight() -> list[Progress]:
+            every = dict.fromkeys([*self.lock.holders(), *self.under_way.copy().values()])
+            return [
+                other
+                for other in every
+                if other.purpose and other is not progress and group in (None, other.group)
+            ]
+
+        cancelled = in_flight()
+        for other in cancelled:
+            other.cancel()
+        while waited_for := [other for other in in_flight() if other in cancelled]:
+            progress.step("wait", f"Waiting for {waited_for[0].purpose} to end")
+            while waited_for[0] in in_flight():
+                progress.check()
+                time.sleep(CANCEL_POLL_S)
+        return {
+            "cancelled": [str(other.purpose) for other in cancelled],
+            "findings": [],
+            "exit_code": Exit.DONE,
+        }
+
+    @contextlib.contextmanager
+    def turn(
+        self, purpose: str | None, claim: Claim, progress: Progress, wait: bool, gives_way: bool = False
+    ) -> Iterator[None]:
+        """Nothing is done in a group before its interrupted switch has been settled."""
+        with contextlib.ExitStack() as afterwards, self.lock.held(purpose, progress, wait, gives_way, claim):
+            afterwards.callback(self._on_change)
+            if claim.is_urgent:
+                reserve.release_if_needed(self.parts.locations.state)
+            self.recover(claim.group)
+            yield
+
+    def on_job_done(self, unit: str) -> None:
+        """Upkeep follows a plain `systemctl` at once. It waits for a switch, whose start it would slow."""
+        if unit.startswith("model@") and not any(holder.has_begun_a_switch for holder in self.lock.holders()):
+            self._on_change()
+
+    def recover(self, group: str | None = None) -> None:
+        """The caller has the group's turn."""
+        for record in self.parts.store.in_flight(group):
             self.under_way[key := f"recovery{record.id}"] = progress = Progress()
-            with self._hold_for(record) as hold:
-                Transaction(self.parts, record, progress, hold).recover()
-            del self.under_way[key]
+            progress.purpose, progress.group = f"the recovery of switch {record.id}", record.group
+            try:
+                with self.hold_for(record) as hold:
+                    Transaction(self.parts, record, progress, hold).recover()
+            finally:
+                del self.under_way[key]
+
+    def go_back(
+        self, earlier: Revision, actor: str, progress: Progress, force: bool, reasons: Sequence[Finding] = ()
+    ) -> Switch:
+        """The caller has the group's turn."""
+        parts, left = self.parts, way_back.current(self.parts, earlier.group)
+        reasons = list(reasons)
+        target = way_back.at_present_address(parts, earlier)
+        if target != earlier:
+            message = (
+                f"A rollback keeps today's address and gateway, so revision {earlier.id} runs as {target.id}."
+            )
+            fix = "To change those, edit host.yaml and switch. To go further back, use --to."
+            reasons.append(Finding("address-kept", message, fix, "info", target.profile))
+
+        def resolve() -> Revision:
+            require_intact(parts, target)
+            return target
+
+        record = Switch(
+            "rollback",
+            target.group,
+            target.profile,
+            actor,
+            time.time(),
+            forced=force,
+            findings=tuple(reasons),
+        )
+        if not (left and way_back.leaves_image(left, target)):
+            return self.transact(record, progress, resolve)
+        with self.tags.following(target.profile, target.image.reference):
+            record = self.transact(record, progress, resolve)
+            if record.outcome == "done":
+                with contextlib.suppress(Failure):
+                    way_back.remember_image(parts, left, target, actor)
+        return record
 
     def transact(
         self,
@@ -148,65 +248,43 @@ class Operations:
         trial: Trial | None = None,
         hold: Hold | None = None,
     ) -> Switch:
-        """The caller holds the lock, and may have a hold on the gateway already."""
-        # A switch whose end couldn't be recorded must not be recovered after this one, over its result.
-        self.recover()
+        """The caller has the group's turn, and may have a hold on the gateway already."""
+
+        def resolve_and_claim_gpus() -> Revision | None:
+            if target := resolve():
+                # An undo needs the old server's GPUs again.
+                outgoing = self.parts.units.running().get(record.group)
+                self.lock.claim_gpus(progress, {*target.gpus, *(outgoing.gpus if outgoing else ())})
+            return target
+
+        # A switch that is still in flight must not be recovered after this one, over its result.
+        self.recover(record.group)
         try:
             record = self.parts.store.begin(record)
         except Failure as error:
             raise Refused(*error.findings) from error
+        progress.has_begun_a_switch = True
         progress.emit("begun", switch=record.id)
-        with hold or self._hold_for(record) as hold:
-            return Transaction(self.parts, record, progress, hold).run(resolve, trial)
+        with hold or self.hold_for(record) as hold:
+            return Transaction(self.parts, record, progress, hold).run(resolve_and_claim_gpus, trial)
 
-    def _hold_for(self, record: Switch) -> Hold:
-        reason = {"upgrade": "an upgrade's trial", "trial": "a benchmark's trial"}.get(
-            record.kind, "a switch"
-        )
-        return self.parts.gateways.hold(record.group, reason)
-
-    def _transact(self, record: Switch, progress: Progress, resolve: Resolve) -> Result:
-        return report(self.parts, self.transact(record, progress, resolve))
+    def hold_for(self, record: Switch) -> Hold:
+        reasons = {"upgrade": "an upgrade's trial", "trial": "a benchmark's trial", "restart": "a restart"}
+        return self.parts.gateways.hold(record.group, reasons.get(record.kind, "a switch"))
 
     def _to_take_over(self, request: SwitchRequest, group: str) -> Displaced | None:
         if not request.take_over:
             return None
         return takeover.find(self.parts, *self.parts.host().address_of(group), request.force)
 
-    def _dry_run(self, name: str, request: SwitchRequest) -> Result:
-        configuration, units = self.parts.configuration(), self.parts.units
-        target = Resolver(self.parts, configuration, name).local()
-        outgoing = units.running().get(target.group)
-        findings = preflight.check(
-            self.parts, target, outgoing, request.force, self._to_take_over(request, target.group)
-        )
-        before, after = units.installed_text(name), units.render(target, configuration)
-        missing = [str(model.reference) for model in target.models if not model.files]
-        return {
-            **describe(target),
-            "previous_profile": outgoing and outgoing.profile,
-            "changes": not (target == outgoing == self.parts.store.committed().get(target.group)),
-            "to_fetch": [*([] if target.image.id else [target.image.reference]), *missing],
-            "unit_diff": "".join(
-                difflib.unified_diff(before.splitlines(True), after.splitlines(True), "installed", "new", n=0)
-            ),
-            "findings": [asdict(finding) for finding in findings],
-            "exit_code": Exit.DONE,
-        }
-
     def _group(self, request: Request) -> str:
         """Works from the store, so that a broken configuration can't block a stop or a rollback."""
         configuration, pulled = self.parts.configuration(), self.parts.store.units()
         if request.profile:
-            running = {
-                it.profile: group
-                for group, it in (
-                    *self.parts.store.committed().items(),
-                    *self.parts.units.running().items(),
-                )
-            }
-            if request.profile in running:
-                return running[request.profile]
+            in_use = [*self.parts.units.running().values(), *self.parts.store.committed().values()]
+            for revision in in_use:
+                if revision.profile == request.profile:
+                    return revision.group
             if request.profile not in pulled:
                 configuration.profile(request.profile)
             raise Refused.of("not-running", f"{request.profile} isn't running.", "See `hostagent status`.")
@@ -216,25 +294,11 @@ class Operations:
         return group
 
 
-def report(parts: Parts, switch: Switch) -> Result:
+def report(parts: Parts, switch: Switch) -> Switched:
     serving = {"done": switch.revision, "unchanged": switch.revision, "rolled-back": switch.previous_revision}
-    revision = parts.store.find_revision(serving.get(switch.outcome or ""))
-    return {
-        **asdict(switch),
-        "url": revision and parts.gateways.url(revision),
-        "exit_code": EXIT_CODES[switch.outcome],
-    }
-
-
-def describe(revision: Revision) -> Result:
-    return {
-        "profile": revision.profile,
-        "group": revision.group,
-        "revision": revision.id if revision.is_pinned else None,
-        "image": revision.image.exact_name,
-        "version": revision.image.release.version,
-        "models": [
-            {"name": str(model.reference), "repository": model.repository, "commit": model.commit}
-            for model in revision.models
-        ],
-    }
+    url = None
+    # A database that fails now must not hide how the switch ended.
+    with contextlib.suppress(Failure):
+        if revision := parts.store.find_revision(serving.get(switch.outcome or "")):
+            url = parts.gateways.url(revision)
+    return {**results.record_of(switch), "url": url, "exit_code": EXIT_CODES[switch.outcome]}

@@ -1,11 +1,13 @@
 """Everything that can fail early, while the old model still serves."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
-from hostagent.agent.parts import Parts
+from hostagent.agent import uses
+from hostagent.agent.gateway_control.keeper import UsesGateways
 from hostagent.agent.switch.resolve import lost_weights
 from hostagent.agent.watch import memory_check
 from hostagent.base.sizes import MIB, format_bytes
@@ -21,14 +23,22 @@ from hostagent.state.records import Displaced
 MIN_FREE_BYTES = 128 * MIB
 
 
+class Uses(memory_check.Uses, uses.Containers, UsesGateways, Protocol):
+    @property
+    def cdi_folders(self) -> Sequence[Path]: ...
+
+
 def check(
-    parts: Parts, target: Revision, outgoing: Revision | None, force: bool, displaced: Displaced | None = None
+    parts: Uses, target: Revision, outgoing: Revision | None, force: bool, displaced: Displaced | None = None
 ) -> list[Finding]:
     """Refuses with every problem at once, or gives the warnings. `force` overrides only the memory budget."""
     parts.units.require_own_file(target.profile)
-    containers = [it for it in parts.podman.containers() if not displaced or it.id != displaced.id]
+    containers = [
+        container for container in parts.podman.containers() if not displaced or container.id != displaced.id
+    ]
     free_soon = {
-        it.port for it in (*(outgoing.addresses if outgoing else ()), *target.addresses[: bool(displaced)])
+        address.port
+        for address in (*(outgoing.addresses if outgoing else ()), *target.addresses[: bool(displaced)])
     }
     free_soon.add(parts.gateways.units(target.group).port or 0)
     findings = [
@@ -43,8 +53,8 @@ def check(
         *_way_back(outgoing),
         *_rejected_before(parts, target),
         *(
-            replace(it, severity="warning") if force else it
-            for it in memory_check.problems(parts, target, displaced)
+            replace(finding, severity="warning") if force else finding
+            for finding in memory_check.problems(parts, target, displaced)
         ),
     ]
     findings = [replace(finding, profile=finding.profile or target.profile) for finding in findings]
@@ -53,10 +63,12 @@ def check(
     return findings
 
 
-def _group(parts: Parts, target: Revision) -> Iterator[Finding]:
+def _group(parts: Uses, target: Revision) -> Iterator[Finding]:
     """A profile has one unit, so it can't serve two groups."""
     elsewhere = [*parts.store.committed().values(), *parts.units.running().values()]
-    for group in {it.group for it in elsewhere if it.profile == target.profile} - {target.group}:
+    for group in {revision.group for revision in elsewhere if revision.profile == target.profile} - {
+        target.group
+    }:
         message = f"{target.profile} now belongs to {target.group}, but still serves the group {group}."
         yield Finding("group-changed", message, f"First run: hostagent stop --group {group}")
 
@@ -69,7 +81,7 @@ def _port(target: Revision, free_soon: set[int], containers: list[ContainerSumma
         if error.errno != errno.EADDRINUSE:
             message = f"Can't listen on {where}: {error.strerror}."
             yield Finding("port-unusable", message, "Change listen or port in host.yaml.")
-        elif holder := ports.holder(port, containers):
+        elif holder := ports.holder(port, containers, address):
             fix = f"Stop it (podman stop {holder.name}), or change the port in host.yaml."
             yield Finding("port-taken", f"{where} is held by the container {holder.name}.", fix)
             if not holder.profile and port == target.addresses[0].port:
@@ -87,13 +99,13 @@ def _container_name(
 ) -> Iterator[Finding]:
     """Quadlet's `--replace` would destroy a container of the same name."""
     ours = (target.profile, outgoing.profile) if outgoing else (target.profile,)
-    if any(it.name == target.container and it.profile not in ours for it in containers):
+    if any(container.name == target.container and container.profile not in ours for container in containers):
         message = f"A container named {target.container} exists, and isn't this profile's."
         fix = f"Remove it (podman rm -f {target.container}), or change container in the profile."
         yield Finding("container-taken", message, fix)
 
 
-def _disk(parts: Parts) -> Iterator[Finding]:
+def _disk(parts: Uses) -> Iterator[Finding]:
     folders = (parts.locations.state, parts.locations.quadlets, parts.podman.storage)
     for folder, free in free_bytes(folders).items():
         if free < MIN_FREE_BYTES:
@@ -109,7 +121,7 @@ def _volumes(target: Revision) -> Iterator[Finding]:
             yield Finding("volume-missing", f"The volume {volume.source} doesn't exist.", "Create it.")
 
 
-def _secrets(parts: Parts, target: Revision) -> Iterator[Finding]:
+def _secrets(parts: uses.Containers, target: Revision) -> Iterator[Finding]:
     for _, name in target.secrets:
         try:
             parts.podman.secret(name)
@@ -125,7 +137,7 @@ def _way_back(outgoing: Revision | None) -> Iterator[Finding]:
         )
 
 
-def _rejected_before(parts: Parts, target: Revision) -> Iterator[Finding]:
+def _rejected_before(parts: uses.State, target: Revision) -> Iterator[Finding]:
     if rejection := parts.store.rejection(target.profile, str(target.image.id)):
         message = f"An upgrade once rejected this image: {rejection.reason}"
         yield Finding("image-rejected", message, "`hostagent rollback` goes back.", "warning")

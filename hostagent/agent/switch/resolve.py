@@ -1,10 +1,12 @@
 """Turns a profile into a revision, fetching its image and models where they are missing."""
 
 from dataclasses import replace
+from typing import Protocol
 
 from hostagent import revision as revisions
-from hostagent.agent.parts import Parts
+from hostagent.agent import uses
 from hostagent.agent.progress import Progress
+from hostagent.agent.switch import tags
 from hostagent.config.folder import Configuration
 from hostagent.config.profile import ModelReference
 from hostagent.findings import Finding, Refused
@@ -16,8 +18,11 @@ from hostagent.runtimes.base import Release
 from hostagent.state.records import Fetched
 
 
+class Uses(uses.State, uses.Containers, uses.Gpus, uses.ModelHub, Protocol): ...
+
+
 class Resolver:
-    def __init__(self, parts: Parts, configuration: Configuration, name: str) -> None:
+    def __init__(self, parts: Uses, configuration: Configuration, name: str) -> None:
         self._parts, self._name = parts, name
         self._profile = configuration.profile(name)
         self._host = configuration.valid_host()
@@ -26,7 +31,7 @@ class Resolver:
     def local(self) -> Revision:
         """From what this host has now. Whatever it lacks stays unpinned."""
         models = [self._local_model(reference) for reference in self._runtime.models(self._profile)]
-        image = self._parts.podman.find(self._profile.image)
+        image = tags.image_of(self._parts, self._profile.image)
         return self._build(image and self._with_release(image), models)
 
     def fetch(
@@ -129,7 +134,7 @@ class Resolver:
         return model
 
 
-def require_intact(parts: Parts, revision: Revision) -> None:
+def require_intact(parts: uses.Containers, revision: Revision) -> None:
     """An old revision can run again only with the very image and weights that it had."""
     fix = f"Put it back, or take what is there now: hostagent switch {revision.profile}"
     if problem := lost_weights(revision):

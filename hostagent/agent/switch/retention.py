@@ -1,14 +1,18 @@
 """Which revisions and models the host must keep."""
 
 from collections.abc import Iterator
+from typing import Protocol
 
-from hostagent.agent.parts import Parts
+from hostagent.agent import uses
 from hostagent.host import holds
 from hostagent.revision import Model, Revision
 from hostagent.runtimes import RUNTIMES
 
 
-def kept_revisions(parts: Parts) -> Iterator[Revision]:
+class Uses(uses.Settings, uses.State, uses.ModelUnits, Protocol): ...
+
+
+def kept_revisions(parts: Uses) -> Iterator[Revision]:
     """Each unit's, and for each group the one that `rollback` would restore."""
     pulled, committed, running = parts.store.units(), parts.store.committed(), parts.units.running()
     yield from (*pulled.values(), *committed.values(), *running.values())
@@ -17,7 +21,7 @@ def kept_revisions(parts: Parts) -> Iterator[Revision]:
             yield earlier
 
 
-def kept_models(parts: Parts) -> Iterator[Model]:
+def kept_models(parts: Uses) -> Iterator[Model]:
     """Those of the kept revisions, and what each profile's next switch would take."""
     for revision in kept_revisions(parts):
         yield from revision.models
@@ -28,10 +32,10 @@ def kept_models(parts: Parts) -> Iterator[Model]:
                 yield model
 
 
-def hold_models(parts: Parts) -> None:
-    """What a broken profile needs can't be told, so nothing is let go while there is one."""
+def hold_models(parts: Uses) -> None:
+    """Nothing is let go while a profile is broken or a switch is in flight: their needs aren't known."""
     configuration = parts.configuration()
-    if configuration.broken or not configuration.host:
+    if configuration.broken or not configuration.host or parts.store.in_flight():
         for model in kept_models(parts):
             holds.hold(model)
     else:

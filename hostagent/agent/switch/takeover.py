@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable
+from typing import Protocol
 
-from hostagent.agent.parts import Parts
-from hostagent.agent.units import STOP_DEADLINE_S
+from hostagent.agent import uses
+from hostagent.agent.units import stop_unit
 from hostagent.findings import Failure, Finding, Refused
 from hostagent.host import ports
 from hostagent.host.unit_state import ended
@@ -15,14 +16,17 @@ from hostagent.state.records import Displaced
 POLL_S = 0.2
 
 
-def find(parts: Parts, address: str, port: int, force: bool) -> Displaced | None:
-    holder = ports.holder(port, parts.podman.containers())
+class Uses(uses.Settings, uses.ModelUnits, uses.Containers, uses.ModelServers, uses.Gpus, Protocol): ...
+
+
+def find(parts: Uses, address: str, port: int, force: bool) -> Displaced | None:
+    holder = ports.holder(port, parts.podman.containers(), address)
     if holder is None or holder.profile:
         return None
     # podman-compose names a unit even where there is none.
     unit = (
         holder.unit
-        if holder.unit and any(it.is_wanted for it in parts.systemd.states(holder.unit).values())
+        if holder.unit and any(state.is_wanted for state in parts.systemd.states(holder.unit).values())
         else None
     )
     if holder.is_removed_on_exit and not unit and not force:
@@ -34,10 +38,10 @@ def find(parts: Parts, address: str, port: int, force: bool) -> Displaced | None
     return Displaced(holder.id, holder.name, local_url(address, port), unit)
 
 
-def displace(parts: Parts, displaced: Displaced, target: Revision, check: Callable[[], None]) -> None:
+def displace(parts: Uses, displaced: Displaced, target: Revision, check: Callable[[], None]) -> None:
     processes = _processes(parts, displaced) if target.gpus else set()
     if displaced.unit:
-        ended(parts.systemd.stop(displaced.unit), STOP_DEADLINE_S)
+        stop_unit(parts.systemd, displaced.unit)
     parts.podman.stop(displaced.id, STOP_TIMEOUT_S)
     if displaced.name == target.container:
         # Quadlet's `--replace` would destroy it.
@@ -48,7 +52,7 @@ def displace(parts: Parts, displaced: Displaced, target: Revision, check: Callab
         time.sleep(POLL_S)
 
 
-def restore(parts: Parts, displaced: Displaced, timeout_s: int) -> None:
+def restore(parts: Uses, displaced: Displaced, timeout_s: int) -> None:
     if displaced.unit:
         ended(parts.systemd.start(displaced.unit), timeout_s)
     else:
@@ -56,14 +60,17 @@ def restore(parts: Parts, displaced: Displaced, timeout_s: int) -> None:
         parts.podman.start(displaced.id)
     deadline = time.monotonic() + timeout_s
     while not parts.servers.is_answering(displaced.url):
-        is_running = any(it.name == displaced.name and it.is_running for it in parts.podman.containers())
+        is_running = any(
+            container.name == displaced.name and container.is_running
+            for container in parts.podman.containers()
+        )
         if not is_running or time.monotonic() > deadline:
             message = f"{displaced.name} was started again, but doesn't answer."
             raise Failure.of("no-answer", message, f"Read its log: podman logs {displaced.name}")
         time.sleep(POLL_S)
 
 
-def farewell(parts: Parts, displaced: Displaced, target: Revision) -> Finding:
+def warning_about_stopped_container(parts: uses.Settings, displaced: Displaced, target: Revision) -> Finding:
     name = _name_aside(displaced) if displaced.name == target.container else displaced.name
     if displaced.unit:
         message = f"{displaced.unit} is stopped, but may start again at boot and want the same port."
@@ -78,6 +85,6 @@ def _name_aside(displaced: Displaced) -> str:
     return f"{displaced.name}-before-hostagent"
 
 
-def _processes(parts: Parts, owner: Displaced | None = None) -> set[int]:
+def _processes(parts: Uses, owner: Displaced | None = None) -> set[int]:
     on_gpus = (process for card in parts.nvml.read().cards for process in card.processes or ())
-    return {it.pid for it in on_gpus if owner is None or it.container == owner.id}
+    return {process.pid for process in on_gpus if owner is None or process.container == owner.id}

@@ -2,19 +2,22 @@
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from typing import Annotated
 
 from pydantic import Field
 
+from hostagent.agent import results
 from hostagent.agent.progress import Progress, as_failure
 from hostagent.agent.switch import retention
-from hostagent.agent.switch.operations import Operations, Request, Result
+from hostagent.agent.switch.lock import Claim
+from hostagent.agent.switch.operations import Operations, Request
 from hostagent.agent.switch.resolve import Resolver
 from hostagent.agent.upgrade import prune
 from hostagent.agent.upgrade.measuring import Measurer
 from hostagent.agent.upgrade.upgrade import Upgrade
-from hostagent.bench import results
+from hostagent.bench.results import Result
 from hostagent.bench.sweep import Settings
 from hostagent.config.defaults import DEFAULT_OUTPUT_TOKENS, DEFAULT_REPEATS
 from hostagent.config.host import MAIN_GROUP
@@ -57,11 +60,11 @@ class Upgrades:
     def __init__(self, operations: Operations) -> None:
         self._operations, self._parts, self._lock = operations, operations.parts, operations.lock
 
-    def bench(self, request: BenchRequest, actor: str, progress: Progress) -> Result:
+    def bench(self, request: BenchRequest, actor: str, progress: Progress) -> results.Benchmarks:
         settings = Settings(
             request.contexts, request.repeats, request.output_tokens, request.concurrency, request.budget_s
         )
-        with self._lock.held(f"a benchmark by {actor}", progress, request.wait):
+        with self._measuring(f"a benchmark by {actor}", request, progress):
             if request.vary_key:
                 return self._vary(request, settings, actor, progress)
             result = Measurer(self._parts, serving := self._serving(request), progress).speeds(settings)
@@ -69,25 +72,24 @@ class Upgrades:
                 self._parts.store.set_speeds(serving.profile, result)
         return {"results": [asdict(result)], "findings": []}
 
-    def quality(self, request: QualityRequest, actor: str, progress: Progress) -> Result:
-        with self._lock.held(f"a quality check by {actor}", progress, request.wait):
+    def quality(self, request: QualityRequest, actor: str, progress: Progress) -> results.Stored:
+        with self._measuring(f"a quality check by {actor}", request, progress):
             return asdict(Measurer(self._parts, self._serving(request), progress).quality(request.skip))
 
-    def upgrade(self, request: UpgradeRequest, actor: str, progress: Progress) -> Result:
+    def upgrade(
+        self, request: UpgradeRequest, actor: str, progress: Progress
+    ) -> results.Upgraded | results.Unattended:
         if not request.auto:
             return self._upgrade(request, actor, progress)
         profiles, outcomes = self._parts.configuration().profiles, []
-        for name in (it.profile for it in self._parts.units.running().values()):
+        for name in (revision.profile for revision in self._parts.units.running().values()):
             if name in profiles and profiles[name].upgrade.auto:
                 progress.check()
                 outcomes.append(self._unattended(replace(request, profile=name), actor, progress))
-        return {
-            "upgrades": outcomes,
-            "findings": [],
-            "exit_code": max((it["exit_code"] for it in outcomes), default=Exit.DONE),
-        }
+        worst = max((outcome["exit_code"] or Exit.DONE for outcome in outcomes), default=Exit.DONE)
+        return results.Unattended(upgrades=outcomes, findings=[], exit_code=worst)
 
-    def prune(self, request: Request, actor: str, progress: Progress) -> Result:
+    def prune(self, request: Request, actor: str, progress: Progress) -> results.Pruned:
         with self._lock.held(f"a prune by {actor}", progress, request.wait):
             configuration = self._parts.configuration()
             # What a broken profile needs can't be told.
@@ -104,18 +106,22 @@ class Upgrades:
                 except (Failure, OSError) as error:
                     items.remove(item)
                     findings.append(Finding("not-removed", f"{item.name} stays: {error}", "", "warning"))
-        shown = [{key: getattr(item, key) for key in ("kind", "name", "id", "size_bytes")} for item in items]
+        shown = [
+            results.PrunedItem(kind=item.kind, name=item.name, id=item.id, size_bytes=item.size_bytes)
+            for item in items
+        ]
         return {
             "items": shown,
             "removed": not request.dry_run,
-            "findings": [asdict(it) for it in findings],
+            "findings": results.listed(findings),
             "exit_code": Exit.DONE,
         }
 
     def remeasure(self, revision: Revision) -> None:
         """Replaces a stale baseline. It gives way to any other operation."""
         progress = Progress()
-        with self._lock.held("measuring a new baseline", progress, wait=False, gives_way=True):
+        claim = Claim(revision.group, revision.gpus, is_measurement=True)
+        with self._operations.turn("measuring a new baseline", claim, progress, wait=False, gives_way=True):
             settings = self._parts.configuration().profile(revision.profile).upgrade
             if self._parts.units.running().get(revision.group) != revision:
                 return
@@ -123,36 +129,56 @@ class Upgrades:
             if not baseline.flaws:
                 self._parts.store.set_baseline(revision.profile, baseline)
 
-    def _upgrade(self, request: UpgradeRequest, actor: str, progress: Progress) -> Result:
-        # The pull needs no lock, so that it never holds up a rollback.
-        upgrade = Upgrade(self._operations, current := self._serving(request), progress)
+    def _measuring(self, purpose: str, request: Request, progress: Progress) -> AbstractContextManager[None]:
+        """A neighbour's start on the same GPU would spoil the figures. A rollback or a stop may interrupt."""
+        profile = self._parts.configuration().profiles.get(request.profile or "")
+        running = self._parts.units.running()
+        groups = [group for group, revision in running.items() if revision.profile == request.profile]
+        group = groups[0] if groups else profile.group if profile else request.group or MAIN_GROUP
+        claim = Claim(group, running[group].gpus if group in running else (), is_measurement=True)
+        return self._operations.turn(purpose, claim, progress, request.wait)
+
+    def _upgrade(self, request: UpgradeRequest, actor: str, progress: Progress) -> results.Upgraded:
+        current = self._serving(request)
+        progress.purpose, progress.group = f"an upgrade of {current.profile} by {actor}", current.group
+        # The pull needs no turn, so that it never holds up a rollback.
+        upgrade = Upgrade(self._operations, current, progress)
         if request.digest:
             upgrade.require_digest(request.digest)
         if request.dry_run:
             return upgrade.check()
-        with self._lock.held(f"an upgrade of {current.profile} by {actor}", progress, request.wait):
+        with self._measuring(progress.purpose, replace(request, profile=current.profile), progress):
             if self._serving(replace(request, profile=current.profile)) != current:
                 raise Refused.of(
                     "busy", f"{current.profile} changed during the pull.", "Run the command again."
                 )
             return upgrade.run(actor, request.retry, request.force)
 
-    def _unattended(self, request: UpgradeRequest, actor: str, progress: Progress) -> Result:
+    def _unattended(
+        self, request: UpgradeRequest, actor: str, progress: Progress
+    ) -> results.Upgraded | results.UpgradeRefused:
+        result: results.Upgraded | results.UpgradeRefused
         try:
             result = self._upgrade(request, actor, progress)
         except Exception as error:
-            result = {"profile": request.profile, "outcome": "refused", **as_failure(error).report()}
-        if not request.dry_run and result["outcome"] not in ("unchanged", "skipped"):
+            failure = as_failure(error)
+            findings = results.listed(failure.findings)
+            result = results.UpgradeRefused(
+                profile=request.profile, outcome="refused", findings=findings, exit_code=failure.exit_code
+            )
+        if not request.dry_run and result.get("outcome") not in ("unchanged", "skipped"):
             problems = notify.send(self._parts.host().notify, self._parts.podman.secret, result)
-            result["findings"] = [*result["findings"], *map(asdict, problems)]
+            result["findings"] = [*result["findings"], *results.listed(problems)]
         return result
 
-    def _vary(self, request: BenchRequest, settings: Settings, actor: str, progress: Progress) -> Result:
+    def _vary(
+        self, request: BenchRequest, settings: Settings, actor: str, progress: Progress
+    ) -> results.Benchmarks:
         """Each value is a switch that is never committed, so a crash can't leave one in charge."""
         configuration, key = self._parts.configuration(), str(request.vary_key)
         name = request.profile or self._serving(request).profile
         variants = {value: vary_profile(configuration, name, key, value) for value in request.vary_values}
-        measured: list[results.Result] = []
+        measured: list[Result] = []
         findings: list[Finding] = []
         for value, variant in variants.items():
             resolver = Resolver(self._parts, variant, name)
@@ -167,10 +193,13 @@ class Upgrades:
                 "trial", variant.profile(name).group, name, actor, time.time(), forced=request.force
             )
             record = self._operations.transact(record, progress, _fetching(resolver, progress), measure)
-            findings += (replace(it, message=f"With {key}={value}: {it.message}") for it in record.findings)
+            findings += (
+                replace(finding, message=f"With {key}={value}: {finding.message}")
+                for finding in record.findings
+            )
             if any(finding.code == "rollback-failed" for finding in record.findings) or progress.is_cancelled:
                 break
-        return {"results": [asdict(it) for it in measured], "findings": [asdict(it) for it in findings]}
+        return {"results": [asdict(result) for result in measured], "findings": results.listed(findings)}
 
     def _serving(self, request: Request) -> Revision:
         for revision in self._parts.units.running().values():

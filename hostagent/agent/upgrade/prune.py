@@ -1,37 +1,48 @@
 """Frees what hostagent fetched and no kept revision needs. What anyone else put here stays."""
 
 from pathlib import Path
+from typing import Protocol
 
-from hostagent.agent.parts import Parts
+from hostagent.agent import uses
 from hostagent.agent.switch import retention
 from hostagent.state.records import Fetched
 
 
-def unneeded(parts: Parts) -> list[Fetched]:
+class Uses(retention.Uses, uses.Containers, Protocol): ...
+
+
+def unneeded(parts: Uses) -> list[Fetched]:
     configuration, models = parts.configuration(), retention.kept_models(parts)
     images = {revision.image.id for revision in retention.kept_revisions(parts)}
     # What a profile's next switch would take, too.
     images |= {
         image.id
-        for name in {it.image for it in configuration.profiles.values()}
+        for name in {profile.image for profile in configuration.profiles.values()}
         if (image := parts.podman.find(name))
+    }
+    images |= {
+        image_id
+        for name, image_id in parts.store.candidates().items()
+        if name in configuration.profiles and not parts.store.rejection(name, image_id)
     }
     needed = {*images, *(file.path for model in models for file in model.files)}
     fetched = [item for item in parts.store.fetched() if item.id not in needed]
     return [item for item in fetched if item.kind != "model" or not _is_linked_by_others(item)]
 
 
-def remove(parts: Parts, item: Fetched) -> None:
+def remove(parts: Uses, item: Fetched) -> None:
     if item.kind == "image":
         parts.podman.remove(item.id, item.name)
     elif item.kind == "tag":
         parts.podman.untag(item.id, item.name)
     else:
         # The snapshot's link, the repository's blob, and where the cache shares blobs, the shared one.
-        for link in item.links:
-            if (path := Path(link)).is_symlink():
-                (path.parent / path.readlink()).unlink(missing_ok=True)
-            path.unlink(missing_ok=True)
+        for link in map(Path, item.links):
+            # One that leads elsewhere by now is someone else's.
+            if link.resolve() == Path(item.id):
+                if link.is_symlink():
+                    (link.parent / link.readlink()).unlink(missing_ok=True)
+                link.unlink(missing_ok=True)
         Path(item.id).unlink(missing_ok=True)
     parts.store.forget_fetched(item)
 

@@ -29,7 +29,9 @@ def compare(candidate: Revision, old: Facts, new: Facts, max_capacity_loss: floa
         yield from _backend(runtime, what, old.draft_attention_backend, new.draft_attention_backend)
     if old.cuda_graphs and new.cuda_graphs is False:
         message = "The new image runs without CUDA graphs."
-        yield Finding("cuda-graphs-lost", message, "Its speed is judged next.", "warning")
+        yield Finding(
+            "cuda-graphs-lost", message, "The speed comparison will show whether that matters.", "warning"
+        )
     if bool(old.kv_tokens) != bool(new.kv_tokens):
         yield not_checked(
             "The KV cache", f"the {'new' if old.kv_tokens else 'old'} image doesn't give its size"

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Progress
-from hostagent.agent.switch.transaction import StartAgain
+from hostagent.agent.switch.attempt import StartAgain
 from hostagent.agent.upgrade import setup_checks
 from hostagent.agent.upgrade.measuring import Measurer, settings_key, sweep_settings
 from hostagent.bench import pooling
@@ -55,7 +55,9 @@ class Trial:
                 return warnings + self._passing(iter([self._unsure(str(error))]))
             self._progress.check()
             # A context that the profile no longer has isn't a gap.
-            kept = tuple(it for it in old.speeds.points if it.context <= (measurer.context or it.context))
+            kept = tuple(
+                point for point in old.speeds.points if point.context <= (measurer.context or point.context)
+            )
             self.comparison = compare(replace(old.speeds, points=kept), speeds, self._settings.max_slowdown)
             warnings += self._passing(self._speeds(self.comparison))
             new = replace(
@@ -70,7 +72,9 @@ class Trial:
 
     def _passing(self, observed: Iterator[Finding]) -> list[Finding]:
         if has_error(findings := list(observed)):
-            self.has_found_harm = any(it.severity == "error" and it.code != UNSURE for it in findings)
+            self.has_found_harm = any(
+                finding.severity == "error" and finding.code != UNSURE for finding in findings
+            )
             raise Failure(*findings)
         return findings
 
@@ -111,10 +115,12 @@ class Trial:
                 "quality-worse", f"The score went from {old.score} to {new.score}.", "Keep the old image."
             )
         if change.verdict == "unknown":
-            yield self._unsure(" ".join(it.message for it in (*old.findings, *new.findings)))
+            yield self._unsure(" ".join(finding.message for finding in (*old.findings, *new.findings)))
 
     def _speeds(self, comparison: Comparison) -> Iterator[Finding]:
         if comparison.verdict == "inconclusive":
-            yield self._unsure(" ".join(it.message for it in comparison.findings if it.severity != "info"))
+            yield self._unsure(
+                " ".join(finding.message for finding in comparison.findings if finding.severity != "info")
+            )
         elif comparison.verdict == "regressed":
             yield from (finding for finding in comparison.findings if finding.code == "slower")

@@ -4,15 +4,18 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
+from hostagent import revision as revisions
+from hostagent.agent import results
 from hostagent.agent.progress import Progress
+from hostagent.agent.results import describe
 from hostagent.agent.switch import preflight
-from hostagent.agent.switch.operations import Operations, Result, describe, report
+from hostagent.agent.switch.operations import Operations, report
 from hostagent.agent.switch.resolve import Resolver
 from hostagent.agent.upgrade.measuring import Measurer, settings_key
 from hostagent.agent.upgrade.setup_checks import not_checked
 from hostagent.agent.upgrade.trial import UNSURE, Trial
 from hostagent.exits import Exit
-from hostagent.findings import Finding, Refused
+from hostagent.findings import Failure, Finding, Refused
 from hostagent.revision import Image, Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.flags import Flags
@@ -28,7 +31,13 @@ class Upgrade:
         self._settings = configuration.profile(current.profile).upgrade
         self._findings: list[Finding] = []
         self._candidate = self._fetch()
-        self._rejection = self._parts.store.rejection(current.profile, str(self._candidate.image.id))
+        rejection = self._parts.store.rejection(current.profile, str(self._candidate.image.id))
+        self._rejection = (
+            rejection if rejection and rejection.revision in (None, self._candidate.id) else None
+        )
+        profile, host = configuration.profile(current.profile), configuration.valid_host()
+        as_filed = revisions.rebuild(current, current.profile, profile, host, self._parts.nvml.read)
+        self._is_edited = as_filed != current and profile.image == current.image.reference
 
     def require_digest(self, digest: str) -> None:
         if (image := self._candidate.image).digest != digest:
@@ -37,7 +46,7 @@ class Upgrade:
                 "digest-differs", message, "The tag has moved. Begin again, or name a fixed tag."
             )
 
-    def check(self) -> Result:
+    def check(self) -> results.UpgradeCheck:
         """What moved."""
         findings = []
         if self._rejection and self._has_moved:
@@ -52,18 +61,21 @@ class Upgrade:
                 )
             )
         return {
-            **{key: describe(self._current)[key] for key in ("profile", "group")},
+            "profile": self._current.profile,
+            "group": self._current.group,
             "moved": self._has_moved,
             "current": describe(self._current),
             "candidate": describe(self._candidate),
-            "findings": [asdict(finding) for finding in findings],
+            "findings": results.listed(findings),
             "exit_code": Exit.DONE,
         }
 
-    def run(self, actor: str, retry: bool, force: bool) -> Result:
-        """The caller holds the lock."""
+    def run(self, actor: str, retry: bool, force: bool) -> results.UpgradeSkipped | results.UpgradeTried:
+        """The caller has the group's turn."""
         if not self._has_moved or (self._rejection and not retry):
-            return {**self.check(), "outcome": "skipped" if self._has_moved else "unchanged"}
+            return results.UpgradeSkipped(
+                **self.check(), outcome="skipped" if self._has_moved else "unchanged"
+            )
         parts, current, candidate = self._parts, self._current, self._candidate
         trials: list[Trial] = []
 
@@ -76,30 +88,39 @@ class Upgrade:
             return candidate
 
         record = Switch("upgrade", current.group, current.profile, actor, time.time(), forced=force)
-        record = self._operations.transact(record, self._progress, prepare, lambda it: trials[0](it))
+        with self._operations.tags.following(current.profile, candidate.image.reference):
+            record = self._operations.transact(
+                record, self._progress, prepare, lambda target: trials[0](target)
+            )
         record = replace(record, findings=(*self._findings, *record.findings))
         trial = trials[0] if trials else None
-        self._remember(record, trial)
+        try:
+            self._remember(record, trial)
+        except Failure as error:
+            message = f"What this upgrade measured couldn't be stored. {error}"
+            unstored = Finding("step-skipped", message, "Check the host: hostagent doctor", "warning")
+            record = replace(record, findings=(*record.findings, unstored))
         comparison = asdict(trial.comparison) if trial and trial.comparison else None
-        return {**self.check(), **report(parts, record), "comparison": comparison}
+        tried: results.UpgradeTried = {**self.check(), **report(parts, record), "comparison": comparison}
+        return tried
 
     @property
     def _has_moved(self) -> bool:
         return self._candidate.image.id != self._current.image.id
 
     def _fetch(self) -> Revision:
-        """The tag goes back to where it was, so that no plain switch takes an untried image."""
+        """The tag goes back at once, so that no other tool takes an untried image either."""
         known = self._resolver.local()
-        try:
-            return self._resolver.fetch(known, self._progress, refresh_image=True)
-        finally:
-            if known.image.id:
-                self._parts.podman.point_tag_at(known.image)
+        with self._operations.tags.following(self._current.profile, known.image.reference):
+            candidate = self._resolver.fetch(known, self._progress, refresh_image=True)
+            # No tag names it now, so `prune` would take it.
+            self._parts.store.set_candidate(candidate.profile, candidate.image.id)
+        return candidate
 
     def _dropped_flags(self) -> Iterator[Finding]:
         """Only those that the old image lists, since a listing may leave out some that work."""
         self._progress.step("flags", "Checking the flags against the new image")
-        old, new = (self._listed_flags(it.image) for it in (self._current, self._candidate))
+        old, new = (self._listed_flags(revision.image) for revision in (self._current, self._candidate))
         # Every server has a port, so a listing without one wasn't understood.
         if "--port" not in new:
             if "--port" in old:
@@ -144,11 +165,14 @@ class Upgrade:
         if trial and trial.comparison:
             store.set_last_upgrade(Upgraded(name, time.time(), record.outcome, trial.comparison))
         if record.outcome == "done":
-            self._parts.podman.point_tag_at(image)
             store.set_rejection(name, str(image.id), None)
             if trial and trial.next_baseline and not trial.next_baseline.flaws:
                 store.set_baseline(name, trial.next_baseline)
         # A doubt or a Ctrl-C says nothing against the image.
         elif (trial and trial.has_found_harm) or codes & {"start-failed", "no-answer"}:
             reason = " ".join(finding.message for finding in record.findings if finding.severity == "error")
-            store.set_rejection(name, str(image.id), Rejection(time.time(), reason))
+            store.set_rejection(
+                name,
+                str(image.id),
+                Rejection(time.time(), reason, self._candidate.id if self._is_edited else None),
+            )

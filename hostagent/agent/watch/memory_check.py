@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from hostagent import revision as revisions
-from hostagent.agent.parts import Parts
+from hostagent.agent import uses
 from hostagent.config.folder import Configuration
 from hostagent.findings import Finding, Invalid
 from hostagent.memory.cards import Reading
@@ -18,7 +18,10 @@ from hostagent.revision import Revision
 from hostagent.state.records import Displaced
 
 
-def plan(parts: Parts, only: str | None, is_declared: bool) -> dict[str, Any]:
+class Uses(uses.Settings, uses.State, uses.ModelUnits, uses.Gpus, uses.ModelHub, Protocol): ...
+
+
+def plan(parts: Uses, only: str | None, is_declared: bool) -> dict[str, Any]:
     configuration = parts.configuration()
     host, reading = configuration.valid_host(), Reading() if is_declared else parts.nvml.read()
     planner = Planner(host, reading, Shapes(lambda: parts.hub(host)), parts.store.measurement)
@@ -32,12 +35,12 @@ def plan(parts: Parts, only: str | None, is_declared: bool) -> dict[str, Any]:
     )
 
 
-def in_use(parts: Parts) -> dict[Revision, str]:
+def in_use(parts: Uses) -> dict[Revision, str]:
     committed = dict.fromkeys(parts.store.committed().values(), "committed")
     return committed | dict.fromkeys(parts.units.running().values(), "running")
 
 
-def problems(parts: Parts, target: Revision, displaced: Displaced | None = None) -> Iterator[Finding]:
+def problems(parts: Uses, target: Revision, displaced: Displaced | None = None) -> Iterator[Finding]:
     """The target stands for its group, so what the outgoing model will free counts as free."""
     configuration = parts.configuration()
     host, reading = parts.host(), parts.nvml.read() if target.gpus else Reading()
@@ -45,9 +48,9 @@ def problems(parts: Parts, target: Revision, displaced: Displaced | None = None)
     planner = Planner(host, reading, Shapes(lambda: parts.hub(host)), parts.store.measurement)
     demand = planner.demand(target)
     neighbours = [
-        planner.demand(it, state)
-        for it, state in in_use(parts).items()
-        if it.group != target.group and target.gpus
+        planner.demand(neighbour, state)
+        for neighbour, state in in_use(parts).items()
+        if neighbour.group != target.group and target.gpus
     ]
     verdict = judge(demand, planner.budget(neighbours))
     for finding in verdict.findings:

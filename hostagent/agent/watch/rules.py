@@ -55,6 +55,11 @@ class Server:
     growth_bytes: int | None = 0
     start: Start | None = None
     stale_baseline: Baseline | None = None
+    deaths: int = 0
+    """Since it was last started on purpose."""
+    is_switching: bool = False
+    is_silent: bool = False
+    is_hung: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,8 +86,12 @@ def observe(scene: Scene) -> Observations:
         finding = Finding("gpu-xid", f"GPU {xid.gpu} reported Xid {xid.number}.", fix, severity)
         yield Sighting(finding, f"{xid.gpu}/{xid.number}", looks_to_open=1, lingers_s=XID_LINGERS_S)
     for server in scene.servers:
-        for it in (*_server_health(server), *_server_setup(server, scene), *_server_memory(server, scene)):
-            yield _about(it, server) if isinstance(it, Sighting) else it
+        for observation in (
+            *_server_health(server),
+            *_server_setup(server, scene),
+            *_server_memory(server, scene),
+        ):
+            yield _about(observation, server) if isinstance(observation, Sighting) else observation
 
 
 def _about(sighting: Sighting, server: Server) -> Sighting:
@@ -112,7 +121,9 @@ def _card_health(card: Card, scene: Scene) -> Observations:
             f"{describe(card)} has had {card.uncorrected_errors} uncorrected memory error(s); "
             "answers may be wrong."
         )
-        finding = Finding("gpu-ecc-errors", message, "Reset the GPU or reboot; replace it if they return.")
+        finding = Finding(
+            "gpu-ecc-errors", message, "Reset the GPU or reboot. Replace the card if the errors return."
+        )
         yield Sighting(finding, _subject(card), looks_to_open=1)
 
 
@@ -131,7 +142,8 @@ def _card_memory(card: Card, scene: Scene) -> Observations:
     has_stranger = unmanaged_bytes - scene.budget.reserved_bytes(card) > NOTICEABLE_BYTES
     if has_stranger:
         largest = max(
-            (it for it in card.processes or () if it.profile is None), key=lambda it: it.used_bytes or 0
+            (process for process in card.processes or () if process.profile is None),
+            key=lambda process: process.used_bytes or 0,
         )
         message = (
             f"{describe(card)} has {format_bytes(unmanaged_bytes)} in use outside hostagent, "
@@ -152,12 +164,19 @@ def _card_memory(card: Card, scene: Scene) -> Observations:
         yield Sighting(Finding("memory-left-behind", message, fix, "warning"), subject, looks_to_open=6)
 
     # A server that takes a fixed share fills the card on purpose.
-    is_filled_on_purpose = not has_stranger and any(it.demand.allowance_on(card) for it in scene.servers)
+    is_filled_on_purpose = not has_stranger and any(
+        server.demand.allowance_on(card) for server in scene.servers
+    )
     free = card.total_bytes - card.used_bytes
     if free < scene.headroom.bytes_of(card.total_bytes) and not is_filled_on_purpose:
         message = f"{describe(card)} has only {format_bytes(free)} free."
         yield Sighting(
-            Finding("gpu-headroom-low", message, "Lower a context, or move something away.", "warning"),
+            Finding(
+                "gpu-headroom-low",
+                message,
+                "Lower a profile's context, or move one to another GPU.",
+                "warning",
+            ),
             subject,
         )
 
@@ -167,7 +186,9 @@ def _server_health(server: Server) -> Observations:
     why = f"Find out why: hostagent diagnose {name}"
     if server.recent_crashes >= CRASH_LOOP:
         message = f"{name} has died {server.recent_crashes} times in {CRASH_WINDOW_S // 60} minutes."
-        yield Sighting(Finding("crash-loop", message, why), name, looks_to_open=1)
+        yield Sighting(
+            Finding("crash-loop", message, f"{why}. `hostagent rollback` goes back."), name, looks_to_open=1
+        )
     elif not server.is_ready:
         yield Unsure("crash-loop", name)
     if server.is_ready and not server.is_answering:
@@ -181,14 +202,18 @@ def _server_setup(server: Server, scene: Scene) -> Observations:
     """What really runs, against what was asked for and what ran before."""
     revision, start = server.revision, server.start
     name = revision.profile
-    yield from (Sighting(it, name, looks_to_open=1) for it in server.demand.advice if it.severity != "info")
+    yield from (
+        Sighting(advice, name, looks_to_open=1)
+        for advice in server.demand.advice
+        if advice.severity != "info"
+    )
     if baseline := server.stale_baseline:
         change = (
             f"The driver went from {baseline.driver} to {scene.reading.driver}"
             if baseline.driver != scene.reading.driver
             else "The cards have changed"
         )
-        fix = "The next upgrade measures again; with upgrade.remeasure, the daemon does when it is idle."
+        fix = "The next upgrade takes a new baseline. Set upgrade.remeasure to have that done when idle."
         yield Sighting(Finding("baseline-stale", f"{change} since {name} was measured.", fix, "info"), name)
     if start is None:
         yield from (Unsure(code, name) for code in ("backend-mismatch", "backend-changed", "backend-unknown"))

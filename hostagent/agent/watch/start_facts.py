@@ -1,13 +1,18 @@
 """What the running server says about its start, in its log and when asked."""
 
-from hostagent.agent.parts import Parts
+from typing import Protocol
+
+from hostagent.agent import uses
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.diagnosis import diagnose
 from hostagent.runtimes.facts import Facts
 
 
-def read(parts: Parts, revision: Revision, invocation: str | None) -> Facts:
+class Uses(uses.Logs, uses.ModelServers, Protocol): ...
+
+
+def read(parts: Uses, revision: Revision, invocation: str | None) -> Facts:
     runtime = RUNTIMES[revision.runtime]
     logged = diagnose(parts.journal.start_log(invocation) if invocation else [], runtime).facts
     return runtime.read_pages(

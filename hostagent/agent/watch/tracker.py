@@ -48,8 +48,10 @@ class Tracker:
 
     def update(self, observations: Iterable[Sighting | Unsure], now: float) -> None:
         observations = list(observations)
-        sightings = {it.key: it for it in observations if isinstance(it, Sighting)}
-        doubts = [it for it in observations if isinstance(it, Unsure)]
+        sightings = {
+            observation.key: observation for observation in observations if isinstance(observation, Sighting)
+        }
+        doubts = [observation for observation in observations if isinstance(observation, Unsure)]
         self._seen = Counter({key: self._seen[key] + 1 for key in sightings})
         for key, sighting in sightings.items():
             self._missed.pop(key, None)

@@ -1,4 +1,4 @@
-"""What only shows over time: crashes, growth and stalls."""
+"""What only shows over time: crashes, growth, stalls and hangs."""
 
 import itertools
 from collections import deque
@@ -11,6 +11,8 @@ GROWTH_STEPS = 6
 LEAST_GROWTH_BYTES = 128 * MIB
 # Longer than any single batch, even a long prompt on a CPU.
 STALL_S = 10 * 60
+# A server that works keeps a core busy, even while it waits for its GPU. A frozen one uses next to none.
+FROZEN_S, FROZEN_CPU_S = 60, 3
 
 
 class Trends:
@@ -23,7 +25,9 @@ class Trends:
         self._progress: tuple[float, float] | None = None
         self._saw_start = False
         self._last_work: tuple[float, float] | None = None
-        self.is_stalled = False
+        self._resting: tuple[float, float] | None = None
+        self._last_words: tuple[object, float] | None = None
+        self.is_stalled = self._is_frozen = self._is_mute = False
 
     def note_restarts(self, restarts: int, now: float) -> None:
         if self._restarts is not None and restarts > self._restarts:
@@ -36,6 +40,30 @@ class Trends:
     def begin_run(self) -> None:
         self._saw_start = True
         self._floors.clear()
+        self._progress, self.is_stalled = None, False
+        self.note_answer()
+
+    @property
+    def is_silent(self) -> bool:
+        return self._last_words is not None
+
+    def is_hung(self, uses_gpus: bool) -> bool:
+        """On a CPU, one step of a long prompt can take any time, so only a resting server counts there."""
+        return self._is_frozen or (uses_gpus and (self._is_mute or self.is_stalled))
+
+    def note_answer(self) -> None:
+        self._resting = self._last_words = None
+        self._is_frozen = self._is_mute = False
+
+    def note_silence(self, cpu_s: float | None, last_words: object, now: float) -> None:
+        """A busy server can be silent too, but it uses its CPU, and its log goes on."""
+        if cpu_s is None or self._resting is None or not 0 <= cpu_s - self._resting[0] < FROZEN_CPU_S:
+            self._resting = None if cpu_s is None else (cpu_s, now)
+        if self._last_words is None or self._last_words[0] != last_words:
+            self._last_words = (last_words, now)
+        self._is_frozen = self._resting is not None and now - self._resting[1] >= FROZEN_S
+        self._is_mute = now - self._last_words[1] >= STALL_S
+        # What its metrics last said may no longer hold.
         self._progress, self.is_stalled = None, False
 
     def note_memory(self, used_bytes: int, now: float) -> None:

@@ -1,7 +1,7 @@
 """Looks at the host every few seconds, and records what each start really took."""
 
 import math
-import threading
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,10 +12,13 @@ import structlog
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import as_failure
 from hostagent.agent.watch import memory_check, rules, start_facts
+from hostagent.agent.watch.guard import Guard
 from hostagent.agent.watch.tracker import Tracker
 from hostagent.agent.watch.trends import Trends
+from hostagent.agent.workers import Worker, in_background
 from hostagent.base.sizes import MIB
 from hostagent.findings import Failure
+from hostagent.host.server import Silent
 from hostagent.host.unit_state import UnitState
 from hostagent.memory import cards
 from hostagent.memory.cards import Reading
@@ -35,13 +38,16 @@ PEAK_STEP_BYTES = 16 * MIB
 PAUSES_PER_LOOK = 10
 IDLE_S = 15 * 60
 REMEASURE_RETRY_S = 6 * 3600
+OUR_REQUESTS = re.compile(r"/health|/metrics")
 
 log = structlog.get_logger()
 
 
 class Watcher:
-    def __init__(self, parts: Parts, remeasure: Callable[[Revision], None]) -> None:
-        self._parts, self._remeasure = parts, remeasure
+    def __init__(
+        self, parts: Parts, remeasure: Callable[[Revision], None], guard: Guard | None = None
+    ) -> None:
+        self._parts, self._remeasure, self._guard = parts, remeasure, guard
         self._remeasured_at: dict[str, float] = {}
         self._tracker = Tracker(parts.store)
         self._trends: defaultdict[str, Trends] = defaultdict(Trends)
@@ -49,8 +55,8 @@ class Watcher:
         self._looks = 0
         self._last_error: str | None = None
 
-    def start(self) -> None:
-        threading.Thread(target=self._run, daemon=True).start()
+    def start(self) -> Worker:
+        return Worker("the watch", self._rest, self._look_safely)
 
     def look(self, now: float, monotonic: float) -> None:
         parts, host = self._parts, self._parts.host()
@@ -59,28 +65,32 @@ class Watcher:
         planner = Planner(host, reading, Shapes(None), parts.store.measurement)
         running = [revision for revision, state in in_use.items() if state == "running"]
         servers = [
-            self._server(it, states.get(it.profile, UnitState()), planner, now, monotonic) for it in running
+            self._server(revision, states.get(revision.profile, UnitState()), planner, now, monotonic)
+            for revision in running
         ]
         for name in self._trends.keys() - {revision.profile for revision in running}:
             del self._trends[name]
+        if self._guard:
+            self._guard.look(servers, now)
         budget = planner.budget_of(in_use)
         stopping = [name for name, state in states.items() if not state.is_idle]
         scene = rules.Scene(reading, budget, host.watch.headroom, servers, stopping, parts.nvml.take_xids())
         self._tracker.update(rules.observe(scene), now)
         self._looks += 1
 
-    def _run(self) -> None:
-        while True:
-            try:
-                self.look(time.time(), time.monotonic())
-                self._last_error = None
-            except Exception as error:
-                # Said once, not at every look.
-                if repr(error) != self._last_error:
-                    log.error("the watch couldn't look", cause=str(as_failure(error)))
-                self._last_error = repr(error)
-            # While NVML is open, it keeps a GPU from being reset. So it is closed for most of the time.
-            time.sleep(max(self._parts.host().watch.interval_s, PAUSES_PER_LOOK * self._parts.nvml.look_s))
+    def _look_safely(self) -> None:
+        try:
+            self.look(time.time(), time.monotonic())
+            self._last_error = None
+        except Exception as error:
+            # Said once, not at every look.
+            if repr(error) != self._last_error:
+                log.error("the watch couldn't look", cause=str(as_failure(error)))
+            self._last_error = repr(error)
+
+    def _rest(self) -> None:
+        """While NVML is open, it keeps a GPU from being reset. So it is closed for most of the time."""
+        time.sleep(max(self._parts.host().watch.interval_s, PAUSES_PER_LOOK * self._parts.nvml.look_s))
 
     def _server(
         self, revision: Revision, state: UnitState, planner: Planner, now: float, monotonic: float
@@ -90,12 +100,12 @@ class Watcher:
         trends.note_restarts(unit.restarts, monotonic)
         start = None
         # During a switch, the unit may already name the new revision while the old one runs.
-        is_settled = all(switch.group != revision.group for switch in self._parts.store.in_flight())
+        is_settled = not self._parts.store.in_flight(revision.group)
         if state.is_ready and is_settled and unit.invocation:
             start = self._start(revision, unit.invocation, planner.reading, now)
             self._record_peaks(revision, start, planner.reading, monotonic)
-            if self._looks % LOOKS_PER_PROBE == 0 or name in self._silent:
-                self._probe(revision, monotonic)
+            if self._looks % LOOKS_PER_PROBE == 0 or trends.is_silent:
+                self._probe(revision, unit.invocation, monotonic)
         return rules.Server(
             revision,
             replace(planner.demand(revision, "running"), measurement=None),
@@ -105,6 +115,10 @@ class Watcher:
             recent_crashes=trends.recent_crashes(monotonic),
             growth_bytes=trends.growth_bytes(),
             start=start,
+            deaths=unit.restarts + (state.sub == "auto-restart"),
+            is_switching=not is_settled,
+            is_silent=state.is_ready and trends.is_silent,
+            is_hung=state.is_ready and trends.is_hung(bool(revision.gpus)),
             stale_baseline=self._stale_baseline(revision, planner.reading, monotonic),
         )
 
@@ -140,7 +154,7 @@ class Watcher:
         if is_due and self._trends[name].idle_s(monotonic) >= IDLE_S:
             self._remeasured_at[name] = monotonic
             if (profile := self._parts.configuration().profiles.get(name)) and profile.upgrade.remeasure:
-                threading.Thread(target=self._remeasure_quietly, args=(revision,), daemon=True).start()
+                in_background(lambda: self._remeasure_quietly(revision))
         return baseline
 
     def _remeasure_quietly(self, revision: Revision) -> None:
@@ -165,19 +179,25 @@ class Watcher:
         if (measurement := Measurement(peaks, facts.weights_bytes, facts.kv_bytes, facts.kv_tokens)) != known:
             self._parts.store.set_measurement(key, measurement)
 
-    def _probe(self, revision: Revision, monotonic: float) -> None:
-        if not self._parts.servers.is_healthy(revision):
-            self._silent.add(revision.profile)
+    def _probe(self, revision: Revision, invocation: str, monotonic: float) -> None:
+        parts, name = self._parts, revision.profile
+        is_healthy = parts.servers.is_healthy(revision)
+        (self._silent.discard if is_healthy else self._silent.add)(name)
+        if is_healthy and self._note_activity(revision, monotonic):
+            self._trends[name].note_answer()
             return
-        self._silent.discard(revision.profile)
+        own_words = [line for line in parts.journal.run_log(invocation) if not OUR_REQUESTS.search(line)]
+        self._trends[name].note_silence(parts.systemd.cpu_s(unit_name(name)), own_words[-5:], monotonic)
+
+    def _note_activity(self, revision: Revision, monotonic: float) -> bool:
+        """Whether it answered. llama-server's health check says nothing of its engine, but its metrics do."""
         if metrics := RUNTIMES[revision.runtime].activity_metrics:
             try:
-                running, work_done = self._parts.servers.activity(
-                    revision, metrics, self._parts.api_key(revision)
-                )
-            except Failure:
-                return
-            self._trends[revision.profile].note_activity(running, work_done, monotonic)
+                activity = self._parts.servers.activity(revision, metrics, self._parts.api_key(revision))
+            except Failure as error:
+                return not isinstance(error, Silent)
+            self._trends[revision.profile].note_activity(*activity, monotonic)
+        return True
 
 
 def _memory_settings(revision: Revision) -> object:

@@ -74,7 +74,7 @@ def _tool_call(tool: Tool, answer: dict[str, Any]) -> str | None:
         case [{"function": {"name": tool.name, "arguments": arguments}}, *_]:
             given = _json(arguments) if isinstance(arguments, str) else arguments
             if isinstance(given, dict) and all(
-                it.lower() in str(given.get(key)).lower() for key, it in tool.arguments.items()
+                value.lower() in str(given.get(key)).lower() for key, value in tool.arguments.items()
             ):
                 return None
             return f"{tool.name} was called with {_excerpt(str(arguments))}"

@@ -127,8 +127,8 @@ def compare(old: Quality, new: Quality) -> QualityChange:
     before = {task.name: task for task in old.tasks}
     pairs = [(before[task.name], task) for task in new.tasks if task.name in before]
     failing, passing = (
-        tuple(b for a, b in pairs if (a.outcome, b.outcome) == it)
-        for it in (("pass", "fail"), ("fail", "pass"))
+        tuple(b for a, b in pairs if (a.outcome, b.outcome) == outcomes)
+        for outcomes in (("pass", "fail"), ("fail", "pass"))
     )
     gains = [b.score - a.score for a, b in pairs if a.score is not None and b.score is not None]
     if old.score is None or new.score is None or not gains:

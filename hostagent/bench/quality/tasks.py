@@ -18,7 +18,9 @@ def _pattern(text: str) -> str:
     try:
         return re.compile(text).pattern
     except (re.error, RecursionError, OverflowError) as error:
-        raise values.BadValue(f"This isn't a regular expression: {error}.", "Escape its symbols.") from error
+        raise values.BadValue(
+            f"This isn't a regular expression: {error}.", "Put a backslash before each special character."
+        ) from error
 
 
 Count = Annotated[int, values.scalar(values.whole_number(1, 100_000))]
@@ -60,7 +62,7 @@ def load(files: Sequence[Path], skipped: Sequence[str]) -> list[Task]:
         if name not in tasks:
             raise Invalid.of("unknown-task", f"There is no task {values.quoted(name)}.", suggest(name, tasks))
     if not (chosen := [task for name, task in tasks.items() if name not in skipped]):
-        raise Invalid.of("unknown-task", "Every task is skipped.", "Leave at least one.")
+        raise Invalid.of("unknown-task", "Every task is skipped.", "Skip fewer tasks.")
     return chosen
 
 

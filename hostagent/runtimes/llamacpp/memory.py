@@ -65,11 +65,11 @@ class LlamaSizing(Sizing):
         if peak_bytes is None:
             return need
         parts = {
-            name: Figure.exact(it.bytes, it.source)
+            name: Figure.exact(amount.bytes, amount.source)
             for name in ("weights", "kv", "draft")
-            if (it := getattr(need, name))
+            if (amount := getattr(need, name))
         }
-        rest = max(peak_bytes - sum(it.bytes for it in parts.values()), 0)
+        rest = max(peak_bytes - sum(part.bytes for part in parts.values()), 0)
         return Need(
             parts.get("weights"),
             parts["kv"],
@@ -84,11 +84,13 @@ class LlamaSizing(Sizing):
             Remedy("set kv_cache_dtype to q8_0", replace(self, key_bytes=size, value_bytes=size), gpu_count)
         ]
         yield [Remedy("set slots to 1", replace(self, slots=1), gpu_count)]
-        yield [Remedy(f"list {it} gpus", replace(self, split=()), it) for it in range(gpu_count + 1, 9)]
+        yield [
+            Remedy(f"list {count} gpus", replace(self, split=()), count) for count in range(gpu_count + 1, 9)
+        ]
         fewer = range(min(len(self.shapes[0].layers), self.gpu_layers) if self.shapes else 0, 0, -1)
         yield [
-            Remedy(f"set gpu_layers to {it} (slower)", replace(self, gpu_layers=it), gpu_count)
-            for it in fewer
+            Remedy(f"set gpu_layers to {choice} (slower)", replace(self, gpu_layers=choice), gpu_count)
+            for choice in fewer
         ]
 
     def _needs(self, shape: Shape, totals: Sequence[int]) -> list[Need]:
@@ -96,7 +98,7 @@ class LlamaSizing(Sizing):
         cache_bytes = {layer: self._cache_bytes(layer) for layer, _ in shape.distinct_layers}
         needs = []
         for place in range(max(len(totals), 1)):
-            indexes = [index for index, it in enumerate(places) if it == place]
+            indexes = [index for index, own in enumerate(places) if own == place]
             has_cache = not (totals and self.keeps_cache_in_ram)
             kv = sum(cache_bytes[shape.layers[index]] for index in indexes) if has_cache else 0
             needs.append(

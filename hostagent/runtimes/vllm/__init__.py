@@ -50,6 +50,8 @@ class Vllm(Runtime):
         "vllm:generation_tokens_total",
         "vllm:spec_decode_num_draft_tokens_total",
         "vllm:spec_decode_num_accepted_tokens_total",
+        # Its counters stand still until a prompt has been read to the end.
+        gauges=("vllm:kv_cache_usage_perc",),
     )
 
     attention_backends = backends.KNOWN

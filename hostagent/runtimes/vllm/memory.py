@@ -1,4 +1,5 @@
-"""vLLM's memory rules. The constants for its overhead were fitted to published logs: see docs/memory.md."""
+"""vLLM's memory rules. The constants for its overhead were fitted to published logs: see
+docs/measurements.md."""
 
 import json
 import math
@@ -104,9 +105,11 @@ class VllmSizing(Sizing):
         ranks = [self.tensor_parallel * factor for factor in (2, 4, 8)]
         yield [
             Remedy(
-                f"set tensor_parallel to {it}", replace(self, tensor_parallel=it), it * self.pipeline_parallel
+                f"set tensor_parallel to {rank}",
+                replace(self, tensor_parallel=rank),
+                rank * self.pipeline_parallel,
             )
-            for it in ranks
+            for rank in ranks
         ]
 
     def problems(self, totals: Sequence[int]) -> Iterator[Finding]:

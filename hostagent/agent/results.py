@@ -1,0 +1,201 @@
+"""What the daemon answers. Programs rely on these keys, so none is ever renamed or removed."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any, NotRequired, TypedDict, cast
+
+from hostagent.exits import Exit
+from hostagent.findings import Finding, Severity
+from hostagent.revision import Revision
+from hostagent.state.records import Kind, Outcome, Switch
+
+Stored = dict[str, Any]
+"""A record whose own class defines its keys."""
+
+
+class FindingResult(TypedDict):
+    code: str
+    message: str
+    fix: str
+    severity: Severity
+    profile: str | None
+    file: str | None
+    line: int | None
+
+
+class Findings(TypedDict):
+    findings: list[FindingResult]
+
+
+class Verdict(Findings):
+    exit_code: Exit | None
+
+
+class ModelPin(TypedDict):
+    name: str
+    repository: str | None
+    commit: str | None
+
+
+class Pins(TypedDict):
+    profile: str | None
+    group: str
+    revision: str | None
+    image: str | None
+    version: str | None
+    models: list[ModelPin] | None
+
+
+class SwitchRecord(Findings):
+    id: int
+    kind: Kind
+    group: str
+    profile: str | None
+    revision: str | None
+    previous_profile: str | None
+    previous_revision: str | None
+    actor: str
+    started_at: float
+    step: str
+    outcome: Outcome | None
+    duration_s: float | None
+    start_s: float | None
+    forced: bool
+    displaced: Stored | None
+
+
+class Switched(SwitchRecord, Verdict):
+    url: str | None
+
+
+class Pulled(Pins, Verdict):
+    pass
+
+
+class Preview(Pins, Verdict):
+    previous_profile: str | None
+    changes: bool
+    to_fetch: list[str]
+    unit_diff: str
+
+
+class Cancellation(Verdict):
+    cancelled: list[str]
+
+
+class UpgradeCheck(Verdict):
+    profile: str | None
+    group: str
+    moved: bool
+    current: Pins
+    candidate: Pins
+
+
+class UpgradeSkipped(UpgradeCheck):
+    outcome: str
+
+
+class UpgradeTried(UpgradeCheck, Switched):
+    comparison: Stored | None
+
+
+class UpgradeRefused(Verdict):
+    profile: str | None
+    outcome: str
+
+
+Upgraded = UpgradeCheck | UpgradeSkipped | UpgradeTried
+
+
+class Unattended(Verdict):
+    upgrades: list[Upgraded | UpgradeRefused]
+
+
+class Benchmarks(Findings):
+    results: list[Stored]
+
+
+class PrunedItem(TypedDict):
+    kind: str
+    name: str
+    id: str
+    size_bytes: int
+
+
+class Pruned(Verdict):
+    items: list[PrunedItem]
+    removed: bool
+
+
+class KeyResult(TypedDict):
+    name: str
+    created_at: float
+    actor: str
+    group: str | None
+    revoked_at: float | None
+
+
+class NewKey(KeyResult, Findings):
+    key: str
+
+
+class Keys(TypedDict):
+    keys: list[KeyResult]
+
+
+class Woken(Findings):
+    retry_s: NotRequired[float]
+
+
+class GatewayStatus(TypedDict):
+    on_demand: bool | None
+    needs_key: bool | None
+    running: int
+    waiting: int
+
+
+class GroupStatus(Pins):
+    name: str
+    state: str
+    committed: str | None
+    url: str | None
+    gateway: GatewayStatus | None
+    since: float | None
+    restarts: int
+    start: Stored | None
+    probation_until: float | None
+
+
+class Status(Findings):
+    groups: list[GroupStatus]
+    gpus: list[Stored]
+    driver: str | None
+    switch: SwitchRecord | None
+    """The newest of `switches`."""
+    switches: list[SwitchRecord]
+
+
+def listed(findings: Iterable[Finding]) -> list[FindingResult]:
+    return [cast(FindingResult, asdict(finding)) for finding in findings]
+
+
+def record_of(switch: Switch) -> SwitchRecord:
+    return cast(SwitchRecord, asdict(switch))
+
+
+def describe(revision: Revision) -> Pins:
+    return Pins(
+        profile=revision.profile,
+        group=revision.group,
+        revision=revision.id if revision.is_pinned else None,
+        image=revision.image.exact_name,
+        version=revision.image.release.version,
+        models=[
+            ModelPin(name=str(model.reference), repository=model.repository, commit=model.commit)
+            for model in revision.models
+        ],
+    )
+
+
+def no_pins(group: str) -> Pins:
+    return Pins(profile=None, group=group, revision=None, image=None, version=None, models=None)

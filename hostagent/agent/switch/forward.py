@@ -1,0 +1,224 @@
+"""What each step of a switch does. `steps.py` has their order."""
+
+import time
+from dataclasses import replace
+from typing import Protocol
+
+from hostagent.agent import uses
+from hostagent.agent.gateway_control.keeper import UsesGateways
+from hostagent.agent.progress import as_failure
+from hostagent.agent.switch import handover, preflight, starting, takeover
+from hostagent.agent.switch.attempt import Attempt, NothingToDo, OnlyMeasured, StartAgain
+from hostagent.agent.switch.handover import Handover
+from hostagent.findings import Failure
+from hostagent.host import page_cache
+from hostagent.revision import Revision
+from hostagent.runtimes.diagnosis import on_cpu
+
+TURN_POLL_S = 0.5
+
+
+class Units(uses.State, uses.ModelUnits, UsesGateways, Protocol): ...
+
+
+class Installing(Units, uses.Settings, Protocol): ...
+
+
+class Servers(Installing, uses.ModelServers, uses.Gpus, Protocol): ...
+
+
+class Stopping(takeover.Uses, UsesGateways, Protocol): ...
+
+
+class Enforcing(Servers, uses.Logs, Protocol): ...
+
+
+def resolve(attempt: Attempt, parts: Servers) -> None:
+    attempt.target = target = attempt.resolve()
+    attempt.previous = previous = parts.units.running().get(attempt.record.group)
+    attempt.note(
+        profile=target and target.profile,
+        revision=target and target.id,
+        previous_profile=previous and previous.profile,
+        previous_revision=previous and previous.id,
+    )
+    is_restart = attempt.record.kind == "restart"
+    attempt.is_old_hung = is_restart or (previous is not None and parts.gateways.is_hung(previous))
+    if attempt.trial or target != previous or attempt.is_old_hung:
+        return
+    if target and not parts.units.state(target.profile).is_ready:
+        return
+    if target and not _answers(attempt, parts, target):
+        attempt.is_old_hung = True
+    elif target == parts.store.committed().get(attempt.record.group):
+        raise NothingToDo
+
+
+def check_host(attempt: Attempt, parts: preflight.Uses) -> None:
+    record = attempt.record
+    # No finding could be worse than the hang that a restart ends.
+    if attempt.target and record.kind != "restart":
+        attempt.begin("Checking the host")
+        attempt.report(
+            *preflight.check(parts, attempt.target, attempt.previous, record.forced, record.displaced)
+        )
+
+
+def read_weights(attempt: Attempt, parts: uses.Settings) -> None:
+    is_serving = (attempt.previous and not attempt.is_old_hung) or attempt.record.displaced
+    if attempt.target and is_serving and parts.host().read_ahead:
+        files = [file for model in attempt.target.models for file in model.files]
+        if pieces := page_cache.cold_pieces(files):
+            attempt.begin("Reading the weights into memory")
+            page_cache.read(pieces, attempt.progress.transfer("weights"))
+
+
+def await_turn(attempt: Attempt, parts: uses.ModelUnits) -> None:
+    if (target := attempt.target) and (neighbours := handover.starting_neighbours(parts, target)):
+        attempt.begin(f"Waiting for {', '.join(neighbours)} to finish starting on the same GPU")
+        while set(neighbours) & set(handover.starting_neighbours(parts, target)):
+            attempt.progress.check()
+            time.sleep(TURN_POLL_S)
+
+
+def stage_unit(attempt: Attempt, parts: Units) -> None:
+    if attempt.target:
+        attempt.begin("Preparing the unit")
+        parts.units.stage(attempt.target)
+        if attempt.target.front:
+            parts.gateways.publish()
+
+
+def drain(attempt: Attempt, parts: uses.ModelUnits) -> None:
+    """From here to the end, a gateway keeps new requests waiting. A hung server would finish none."""
+    attempt.hold.take()
+    is_disturbed = _must_stop(attempt, parts) or attempt.record.kind == "trial"
+    if is_disturbed and attempt.hold.has_running_requests and not attempt.is_old_hung:
+        attempt.begin("Letting running requests finish")
+        attempt.report(*attempt.hold.drain(attempt.progress.check))
+
+
+def stop_old(attempt: Attempt, parts: Stopping) -> None:
+    previous, target, displaced = attempt.previous, attempt.target, attempt.record.displaced
+    attempt.handover = Handover(parts, previous, target)
+    if previous and _must_stop(attempt, parts):
+        attempt.begin(f"Stopping {previous.profile}{', which hangs' if attempt.is_old_hung else ''}")
+        parts.units.stop(previous.profile)
+        parts.gateways.note_hang(previous, is_hung=False)
+    if target and displaced:
+        attempt.begin(f"Stopping the container {displaced.name}")
+        takeover.displace(parts, displaced, target, attempt.progress.check)
+
+
+def await_memory(attempt: Attempt, parts: uses.ModelUnits) -> None:
+    previous, target = attempt.previous, attempt.target
+    if previous and previous.gpus and target and target.gpus and not is_up(parts, previous):
+        attempt.begin("Waiting for the GPU's memory to come back")
+        assert attempt.handover
+        if held := attempt.handover.await_release(previous, target, attempt.progress.check):
+            if not attempt.record.forced:
+                raise Failure(held)
+            attempt.report(replace(held, severity="warning"))
+
+
+def start_new(attempt: Attempt, parts: Units) -> None:
+    if target := attempt.target:
+        is_fresh = parts.units.state(target.profile).is_idle
+        attempt.begin(f"Starting {target.profile}", parts.store.last_start_s(target.profile))
+        attempt.starting_since = time.monotonic() if is_fresh else None
+        parts.gateways.arrange(target.group, target.front)
+        attempt.is_new_on_gpus = bool(target.gpus)
+        starting.require_started(attempt, parts, target, attempt.progress.run(starting.begin(parts, target)))
+
+
+def verify_new(attempt: Attempt, parts: Servers) -> None:
+    if target := attempt.target:
+        attempt.begin("Asking for an answer")
+        attempt.progress.run(lambda: parts.servers.verify(target, parts.api_key(target)))
+        if target.gpus and handover.is_off_its_gpus(target, parts.nvml.read()):
+            finding = on_cpu(f"{target.profile} answers, but isn't using its GPU.")
+            attempt.report(replace(finding, severity="warning", profile=target.profile))
+        if attempt.starting_since is not None:
+            attempt.note(start_s=round(time.monotonic() - attempt.starting_since, 2))
+
+
+def try_out(attempt: Attempt, parts: Servers) -> None:
+    if not (attempt.trial and (target := attempt.target)):
+        return
+    attempt.begin("Trying it out")
+    try:
+        attempt.report(*attempt.trial(target))
+    except StartAgain as request:
+        attempt.begin(str(request))
+        parts.units.stop(target.profile)
+        if target.gpus and attempt.handover:
+            attempt.handover.await_release(target, target, attempt.progress.check)
+        for again in (start_new, verify_new, try_out):
+            again(attempt, parts)
+    if attempt.record.kind == "trial":
+        raise OnlyMeasured
+
+
+def commit(attempt: Attempt, parts: uses.State) -> None:
+    """The point of no return."""
+    attempt.begin("Committing")
+    # These two leave the group's choice as it is.
+    if attempt.record.kind not in ("idle", "restart"):
+        parts.store.commit(replace(attempt.record, step="install"), attempt.target)
+    attempt.note(step="install")
+
+
+def install(attempt: Attempt, parts: Installing) -> None:
+    """Nothing here may fail the switch. The daemon's upkeep writes the files again, and reloads."""
+    record = attempt.record
+    with attempt.incidentally("write the units"):
+        parts.units.sync(ending=record.group)
+    with attempt.incidentally("update the gateway"):
+        parts.gateways.settle(ending=record.group)
+    attempt.report(*(finding for finding in parts.units.findings if finding.profile == record.profile))
+    if attempt.target and record.displaced:
+        attempt.report(takeover.warning_about_stopped_container(parts, record.displaced, attempt.target))
+
+
+def enforce_commit(attempt: Attempt, parts: Enforcing) -> bool:
+    """Whether the target answers. A power cut between the commit and the unit files boots the old choice."""
+    target, group = attempt.target, attempt.record.group
+    try:
+        if (running := parts.units.running().get(group)) and running != target:
+            parts.units.stop(running.profile)
+        install(attempt, parts)
+        parts.units.reload()
+        if target:
+            parts.gateways.arrange(group, target.front)
+            starting.require_started(attempt, parts, target, starting.begin(parts, target)())
+            parts.servers.verify(target, parts.api_key(target))
+    except Exception as error:
+        attempt.report(*as_failure(error).findings)
+        starting.explain(attempt, parts)
+        return False
+    return True
+
+
+def is_up(parts: uses.ModelUnits, revision: Revision) -> bool:
+    state = parts.units.state(revision.profile)
+    return state.is_wanted and not state.awaits_restart
+
+
+def _must_stop(attempt: Attempt, parts: uses.ModelUnits) -> bool:
+    """A revision that someone started by hand needs only to be verified and committed."""
+    previous = attempt.previous
+    return attempt.is_old_hung or not (previous and previous == attempt.target and is_up(parts, previous))
+
+
+def _answers(attempt: Attempt, parts: uses.ModelServers, revision: Revision) -> bool:
+    """A busy server may fail a brief health check, so it is then given the time to produce a token."""
+    if parts.servers.is_healthy(revision):
+        return True
+    attempt.progress.step("resolve", f"{revision.profile} fails its health check; asking it for an answer")
+    api_key = parts.api_key(revision)
+    try:
+        attempt.progress.run(lambda: parts.servers.verify(revision, api_key))
+    except Failure:
+        attempt.progress.check()
+        return False
+    return True

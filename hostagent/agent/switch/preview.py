@@ -1,0 +1,41 @@
+"""What a switch, a rollback or a stop would do. Nothing is fetched or changed."""
+
+import difflib
+
+from hostagent.agent import results
+from hostagent.agent.results import Preview
+from hostagent.agent.switch import preflight
+from hostagent.exits import Exit
+from hostagent.revision import Revision
+from hostagent.state.records import Displaced
+
+
+def of_start(
+    parts: preflight.Uses, target: Revision, force: bool, displaced: Displaced | None = None
+) -> Preview:
+    outgoing = parts.units.running().get(target.group)
+    findings = preflight.check(parts, target, outgoing, force, displaced)
+    before = parts.units.installed_text(target.profile).splitlines(keepends=True)
+    after = parts.units.render(target, parts.configuration()).splitlines(keepends=True)
+    missing = [str(model.reference) for model in target.models if not model.files]
+    return {
+        **results.describe(target),
+        "previous_profile": outgoing.profile if outgoing else None,
+        "changes": not (target == outgoing == parts.store.committed().get(target.group)),
+        "to_fetch": [*([] if target.image.id else [target.image.reference]), *missing],
+        "unit_diff": "".join(difflib.unified_diff(before, after, "installed", "new", n=0)),
+        "findings": results.listed(findings),
+        "exit_code": Exit.DONE,
+    }
+
+
+def of_stop(group: str, outgoing: Revision | None) -> Preview:
+    return {
+        **results.no_pins(group),
+        "previous_profile": outgoing.profile if outgoing else None,
+        "changes": outgoing is not None,
+        "to_fetch": [],
+        "unit_diff": "",
+        "findings": [],
+        "exit_code": Exit.DONE,
+    }

@@ -1,0 +1,70 @@
+"""What an image's tag means while an upgrade or a rollback moves it.
+
+A pull moves Podman's tag to an image that hasn't passed its trial. Until the tag is where it belongs, a
+record in the store outranks it, so that no switch takes the wrong image, even after a crash.
+"""
+
+import contextlib
+import secrets
+from collections.abc import Iterator
+from typing import Protocol
+
+import structlog
+
+from hostagent.agent import uses
+from hostagent.findings import Failure
+from hostagent.revision import Image
+from hostagent.state.records import TagMove
+
+
+class Uses(uses.State, uses.Containers, Protocol): ...
+
+
+def image_of(parts: Uses, reference: str) -> Image | None:
+    for move in parts.store.tag_moves():
+        if move.reference == reference and (image := _destination(parts, move)):
+            return image
+    return parts.podman.find(reference)
+
+
+class Tags:
+    def __init__(self, parts: Uses) -> None:
+        self._parts = parts
+        self._under_way: set[str] = set()
+
+    @contextlib.contextmanager
+    def following(self, profile: str, reference: str) -> Iterator[None]:
+        """Afterwards the tag names what it names now, or the image that the profile was committed to."""
+        store = self._parts.store
+        unit, key = store.units().get(profile), secrets.token_hex(8)
+        move = TagMove(
+            key, reference, profile, image_of(self._parts, reference), unit.image.id if unit else None
+        )
+        self._under_way.add(key)
+        try:
+            store.add_tag_move(move)
+            yield
+        finally:
+            self._under_way.discard(key)
+            try:
+                self._settle(move)
+            except Failure as error:
+                structlog.get_logger().warning("a tag will be moved later", tag=reference, cause=str(error))
+
+    def settle(self) -> None:
+        """Those that a crash or a failure has left."""
+        for move in self._parts.store.tag_moves():
+            if move.key not in self._under_way:
+                self._settle(move)
+
+    def _settle(self, move: TagMove) -> None:
+        podman = self._parts.podman
+        if (image := _destination(self._parts, move)) and podman.find(str(image.id)):
+            podman.point_tag_at(image)
+        self._parts.store.forget_tag_move(move)
+
+
+def _destination(parts: uses.State, move: TagMove) -> Image | None:
+    unit = parts.store.units().get(move.profile)
+    has_changed = unit and unit.image.reference == move.reference and unit.image.id != move.unit_image_id
+    return unit.image if unit and has_changed else move.tagged
