@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import json
 
 import pytest
@@ -6,7 +7,10 @@ import structlog
 from click.testing import CliRunner
 from hypothesis import settings
 
+from hostagent.agent.switch import transaction
 from hostagent.cli import main
+from hostagent.host import page_cache
+from hostagent.state import reserve
 from tests.standins import nvml
 from tests.xdg import empty_folders
 
@@ -14,6 +18,15 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 # The daemon shares this process with the command line, whose output the tests read.
 structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+# Hundreds of hosts would each take the disk space, and sit out the pauses.
+reserve.SIZE_BYTES, transaction.RETRY_PAUSES_S = 4096, (0,) * len(transaction.RETRY_PAUSES_S)
+# Generated checkpoints are gigabytes of holes, which aren't worth reading ahead.
+page_cache.USABLE_SHARE = 0.01
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection of garbage walks all that the tests have imported.
+    gc.freeze()
 
 
 @pytest.fixture

@@ -16,7 +16,8 @@ from hostagent.revision import Address, Revision
 NAMES = ("contract-a", "contract-b")
 A, B = map(quadlet.unit_name, NAMES)
 SERVER = """
-import http.server, sys
+import http.server, sys, time
+time.sleep(600 * sys.argv[-1].endswith("slow"))
 assert not sys.argv[-1].endswith("die")
 http.server.test(http.server.SimpleHTTPRequestHandler, port=8090, bind="127.0.0.1")
 """
@@ -72,6 +73,7 @@ class Contract:
         for unit, name, revision in zip((A, B), NAMES, revisions, strict=True):
             assert self.systemd.start(unit).result() == "done"
             assert (self.ready(), self.marks()) == ([unit], [(name, revision)])
+            assert self.systemd.cpu_s(unit) is not None and self.systemd.details(unit).restarts == 0
 
         # A new file, a reload and a second start leave what runs alone.
         self.put(self.lasting, NAMES[1], "--die")
@@ -86,11 +88,18 @@ class Contract:
         self.put(self.lasting, NAMES[0], "--die")
         self.systemd.reload()
         assert self.systemd.start(A).result() == "failed"
-        assert self.systemd.details(A).invocation
+        assert self.systemd.details(A).invocation and self.systemd.details(A).exit_status == 1
         assert self.systemd.states(A)[A].is_wanted and self.ready() == []
         self.systemd.stop(A).result()
         self.systemd.reset_failed(A)
         assert self.systemd.states(A).get(A, UnitState()).is_idle
+
+    def a_start_takes_time_and_a_stop_cancels_it(self):
+        self.put(self.lasting, NAMES[0], "--slow")
+        self.systemd.reload()
+        job = self.systemd.start(A)
+        assert not job.done() and self.systemd.states(A)[A].is_wanted and self.ready() == []
+        assert self.systemd.stop(A).result() == "done" and job.result() in ("canceled", "failed")
 
     def a_unit_that_is_not_pinned_refuses_to_start(self):
         self.put(self.lasting, NAMES[0], is_pinned=False)

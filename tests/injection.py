@@ -1,8 +1,9 @@
 """Breaks the daemon at any one of its calls to the outside."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from hostagent.agent.progress import Progress
 from hostagent.findings import Failure
 from hostagent.host import unit_files
 
@@ -41,13 +42,19 @@ class Injector:
 
     def __init__(self):
         self.calls, self.step, self.is_armed, self.is_dead = [], None, False, False
+        self.broken = set()
+        """The names of calls that fail until the test mends them."""
+        self._timed_out = threading.Event()
 
-    def arm(self, number=None, fault=None, while_hanging=None):
+    def arm(self, number=None, fault=None, while_hanging=None, second=(None, None)):
+        """`second` is a later call's number and fault: it "fails" once, or it "breaks" for good."""
         self.calls, self.step, self.is_armed = [], "begin", True
-        self._number, self._fault, self._while_hanging = number, fault, while_hanging
+        self._faults, self._while_hanging = dict([second, (number, fault)]), while_hanging
+        self._operation, self._timed_out = threading.current_thread(), threading.Event()
 
     def disarm(self):
         self.is_armed = self.is_dead = False
+        self._timed_out.set()
 
     def note(self, event):
         self.step = event.get("step", self.step)
@@ -56,16 +63,16 @@ class Injector:
         def call(*arguments, **options):
             if self.is_dead:
                 raise Killed
-            if not self.is_armed:
-                return function(*arguments, **options)
-            self.calls.append((self.step, name))
-            fault = self._fault if len(self.calls) - 1 == self._number else None
+            fault = None
+            if self.is_armed:
+                self.calls.append((self.step, name))
+                fault = self._faults.get(len(self.calls) - 1)
+            if fault == "breaks":
+                self.broken.add(name)
             if fault == "hangs":
-                # Until the part's own timeout ends it.
-                self.is_armed = False
-                self._while_hanging()
-            if fault in ("fails", "hangs"):
-                raise error or Failure.of("injected", f"{name} {fault}.", "")
+                self._hang()
+            if fault in ("fails", "hangs") or name in self.broken:
+                raise error or Failure.of("injected", f"{name} fails.", "")
             result = None if fault == "killed before" else function(*arguments, **options)
             if fault:
                 self.is_dead = True
@@ -73,6 +80,14 @@ class Injector:
             return result
 
         return call
+
+    def _hang(self):
+        """The part's own timeout ends it. A call that the operation can abandon outlasts the operation."""
+        self.is_armed, timed_out = False, self._timed_out
+        with ThreadPoolExecutor() as other_client:
+            other_client.submit(self._while_hanging).result(30)
+        if threading.current_thread() is not self._operation:
+            assert timed_out.wait(30)
 
     def around(self, parts):
         return replace(parts, **{name: _Watched(self, name, getattr(parts, name)) for name in PARTS})
@@ -83,8 +98,6 @@ class Injector:
                 f"files.{name}", getattr(unit_files.UnitFolder, name), OSError(5, "Input/output error")
             )
             monkeypatch.setattr(unit_files.UnitFolder, name, call)
-        # In this thread, so that a kill ends the whole operation.
-        monkeypatch.setattr(Progress, "run", lambda progress, work: (work(), progress.check())[0])
         # Neither changes an outcome here, and both would take most of the time.
         monkeypatch.setattr("os.fsync", lambda _: None)
         monkeypatch.setattr(unit_files, "check_with_generator", _accepted_by_quadlet)

@@ -1,10 +1,12 @@
 """The daemon's own code, with real files, SQLite and Quadlet, on the stand-ins of `standins/host.py`."""
 
+import contextlib
 import functools
 import re
 import socket
 import tempfile
 import threading
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,10 +14,13 @@ from hostagent import locations
 from hostagent.agent.api.routes import control_server
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Progress
-from hostagent.agent.switch import retention
 from hostagent.agent.switch.lock import HostLock
-from hostagent.agent.switch.operations import Operations, SwitchRequest
+from hostagent.agent.switch.operations import Operations, RollbackRequest, SwitchRequest
 from hostagent.agent.units import Units
+from hostagent.agent.upkeep import Upkeep
+from hostagent.agent.watch.guard import Guard
+from hostagent.agent.watch.watcher import Watcher
+from hostagent.findings import Failure
 from hostagent.host.gpu.nvml import Nvml
 from hostagent.state.store import Store
 from tests import samples
@@ -23,6 +28,12 @@ from tests.machine import programs
 from tests.machine.tiny import write_tiny
 from tests.machine.vm import free_port
 from tests.standins import host as standins
+
+LOOK_S = 5
+
+
+def _at_once(work):
+    work()
 
 
 @functools.cache
@@ -47,7 +58,7 @@ class SimulatedHost:
         self.port = free_port()
         samples.write(self.folder, host={"port": self.port, "default": "b"})
         self._generator = programs.quadlet()
-        self.kernel_lines = []
+        self.kernel_lines, self.waited_s = [], 0
         self.parts = self.api = None
         self.restart_daemon()
 
@@ -74,8 +85,12 @@ class SimulatedHost:
             parts = self._injector.around(self.parts)
             units = Units(self.locations, parts.store, parts.systemd, self._generator, nvml.read)
             self.parts = replace(parts, units=units)
-        self.operations = Operations(self.parts, HostLock())
-        self.operations.recover()
+        self.wanted = threading.Event()
+        self.operations = Operations(self.parts, HostLock(), self.wanted.set)
+        self.systemd.on_job_done = self.operations.on_job_done
+        lock, clock = self.operations.lock, lambda: self.waited_s
+        self.upkeep = Upkeep(self.parts, lock, self.operations, self.wanted, _at_once, clock)
+        self.watcher = Watcher(self.parts, None, Guard(self.operations, _at_once))
         self.tidy()
 
     def _take_kernel_lines(self):
@@ -83,10 +98,21 @@ class SimulatedHost:
         return lines
 
     def tidy(self):
-        retention.hold_models(self.parts)
-        self.parts.units.sync()
-        self.parts.units.reload()
-        self.parts.gateways.settle()
+        """What the daemon does at the end of each operation."""
+        self.wanted.set()
+        self.upkeep.look()
+        self.systemd.pass_time()
+
+    def wait(self, seconds, each_look=lambda: None):
+        """Lets the daemon's upkeep and its watch run, on a clock of the test's own."""
+        for _ in range(seconds // LOOK_S):
+            self.waited_s += LOOK_S
+            each_look()
+            self.upkeep.look()
+            self.systemd.pass_time()
+            # As in the daemon, a look that fails is followed by the next.
+            with contextlib.suppress(Failure):
+                self.watcher.look(time.time() + self.waited_s, self.waited_s)
 
     def listen(self, poll_s=0.01):
         """The daemon doesn't poll. A test does, so that it can shut the server down."""
@@ -102,8 +128,9 @@ class SimulatedHost:
             self.parts.store.close()
 
     def ask(self, operation, profile=None, progress=None, **request):
+        kind = RollbackRequest if operation == "rollback" else SwitchRequest
         result = getattr(self.operations, operation)(
-            SwitchRequest(profile, **request), "tester", progress or Progress()
+            kind(profile, **request), "tester", progress or Progress()
         )
         self.tidy()
         return result
@@ -119,7 +146,7 @@ class SimulatedHost:
         return self.locations.quadlets / f"model@{profile}.container"
 
     def assert_settled(self):
-        """The database, the unit files, the boot choice and systemd agree."""
+        """The database, the unit files and systemd agree. Only then is the boot choice tried, by a reboot."""
         committed = {it.profile: it.id for it in self.parts.store.committed().values()}
         assert self.serving() == committed
         assert self.parts.store.in_flight() == []

@@ -34,7 +34,7 @@ def test_history_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "KEPT_SWITCHES", 3)
     with contextlib.closing(Store(tmp_path / "state.db")) as store:
         for _ in range(5):
-            store.begin(Switch("stop", "main", None, "tester", 0))
+            store.update(store.begin(Switch("stop", "main", None, "tester", 0, outcome="done")), None)
         assert [switch.id for switch in store.history(10)] == [5, 4, 3]
 
 
@@ -84,3 +84,11 @@ def test_a_year_of_use_leaves_it_no_larger_than_half_a_year(tmp_path):
                 sizes += store._database.query("PRAGMA page_count")[0]
         assert store.committed_before("main", None) == revision
     assert sizes[1] <= sizes[0] * 1.05
+
+
+def test_no_other_user_can_open_the_database_and_so_lock_it(tmp_path):
+    (tmp_path / "state.db").touch(0o644)
+    with contextlib.closing(Store(tmp_path / "state.db")) as store:
+        store.set_unit(revision_of(VLLM))
+        modes = {file.name: file.stat().st_mode & 0o777 for file in tmp_path.glob("state.db*")}
+    assert modes == dict.fromkeys(("state.db", "state.db-wal", "state.db-shm"), 0o600)

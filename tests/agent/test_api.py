@@ -1,10 +1,18 @@
 """The command line against the daemon, through a real socket."""
 
+import contextlib
+import select
+import socket
+from dataclasses import fields
+
 import pytest
 
 from hostagent import locations
+from hostagent.agent import results
+from hostagent.agent.api.transport import MAX_SILENT
 from hostagent.cli.client import Client
-from hostagent.findings import Invalid
+from hostagent.findings import Finding, Invalid
+from hostagent.state.records import Switch
 from tests.samples import codes
 
 
@@ -53,7 +61,7 @@ def test_status_list_and_render_tell_what_is_so(cli, host):
     assert cli("render", "a").stdout == host.unit_file("a").read_text()
     host.systemd.running["model@a.service"] += "--mute"
     assert codes(cli("status", "--json", exit_code=1)) == ["not-answering"]
-    host.systemd.stop("model@a.service")
+    host.systemd.stop("model@a.service").result()
     assert codes(cli("status", "--json")) == ["stopped"]
 
 
@@ -72,3 +80,35 @@ def test_the_daemon_takes_names_and_never_another_folder(cli, tmp_path):
             assert codes(error.findings) == ["bad-request"]
         else:
             assert codes(events[-1]["result"]) == ["unknown-profile"]
+
+
+def test_a_dry_run_of_anything_changes_nothing(cli, host):
+    cli("switch", "b")
+    before = host.serving(), host.parts.store.history(9)
+    assert "Would stop b and start a." in cli("rollback", "--dry-run").stdout
+    assert cli("stop", "--dry-run").stdout == "Would stop b.\n"
+    for name in ("pull", "bench", "quality", "cancel"):
+        with pytest.raises(Invalid, match="no dry run"):
+            list(Client(locations.of_user(), None).stream(f"/v1/{name}", {"dry_run": True}))
+    assert (host.serving(), host.parts.store.history(9)) == before
+
+
+def test_a_daemon_that_would_act_on_a_dry_run_is_not_sent_one(cli, host):
+    host.api.routes["GET /v1/version"] = lambda _: {"version": "0.2.1", "api": 1}
+    assert codes(cli("stop", "--dry-run", "--json", exit_code=2)) == ["bad-request"]
+    assert list(host.serving()) == ["a"]
+
+
+def test_connections_that_send_nothing_neither_pile_up_nor_keep_others_out(cli, host):
+    with contextlib.ExitStack() as stack:
+        leaked = [stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(3 * MAX_SILENT)]
+        for connection in leaked:
+            connection.connect(str(host.locations.control_socket))
+        assert cli("status", "--json")["groups"][0]["state"] == "serving"
+        closed, _, _ = select.select(leaked, [], [], 0)
+        assert len(leaked) - len(closed) <= MAX_SILENT
+
+
+def test_a_switch_s_result_has_the_keys_of_its_record():
+    assert results.SwitchRecord.__annotations__.keys() == {field.name for field in fields(Switch)}
+    assert results.FindingResult.__annotations__.keys() == {field.name for field in fields(Finding)}

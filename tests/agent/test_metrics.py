@@ -1,17 +1,17 @@
 import json
 import re
 import subprocess
-import threading
 import time
 import urllib.request
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from hostagent.agent.api import metrics
-from hostagent.agent.upkeep import Upkeep
 from hostagent.base.sizes import MIB
 from hostagent.bench.results import Point, Result
+from hostagent.state.records import Switch
 from tests import samples
 from tests.machine import programs
 from tests.machine.cache import CHECKOUT
@@ -35,11 +35,10 @@ def port(host, gpus):
     host.write(dies={"args": ["--die"]})
     host.ask("switch", "dies")
     host.parts.store.set_speeds("a", Result(1, (Point(1024, (70.0, 75.0, 90.0)),)))
-    upkeep = Upkeep(host.parts, host.operations.lock, host.operations, threading.Event())
-    assert upkeep.tidy(threading.Event())
+    assert host.upkeep.tidy()
     yield port
     samples.write(host.folder, host=settings)
-    upkeep.tidy(threading.Event())
+    host.tidy()
     with pytest.raises(OSError):
         fetch(f"http://127.0.0.1:{port}/metrics")
 
@@ -95,3 +94,15 @@ def test_promtool_passes_the_rules_and_the_page_and_prometheus_scrapes_it(port, 
         while not (found := json.loads(fetch(query))["data"]["result"]) and time.monotonic() < deadline:
             time.sleep(0.5)
     assert [(it["metric"]["profile"], float(it["value"][1])) for it in found] == [('odd "name"', 12000 * MIB)]
+
+
+def test_a_switch_that_ends_after_a_later_one_is_counted(host, port):
+    def stops():
+        page = fetch(f"http://127.0.0.1:{port}/metrics")
+        return re.search(r'switches_total{kind="stop",outcome="done"} (.*)', page)[1]
+
+    store = host.parts.store
+    slow, quick = (store.begin(Switch("stop", group, None, "tester", 0)) for group in ("slow", "quick"))
+    for record, count in ((quick, "1.0"), (slow, "2.0")):
+        store.update(replace(record, outcome="done"), None)
+        assert (stops(), stops()) == (count, count)

@@ -7,12 +7,17 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import gguf
 import pytest
 from huggingface_hub import constants, scan_cache_dir
 
+from hostagent.agent.upgrade import prune
+from hostagent.agent.watch import memory_check
+from hostagent.host import model_files
 from hostagent.runtimes.flags import Flags
+from hostagent.state.records import Fetched
 from tests.checkpoints import known_model, safetensors_header, write_checkpoint
 from tests.machine.smollm import finish
 from tests.samples import VLLM, codes
@@ -146,3 +151,25 @@ def test_pickled_weights_are_pinned_and_planned(cli, host, tmp_path):
     revision = switch(host, **{**VLLM, "model": str(folder.parent)})
     assert "pytorch_model.bin" in [file.name for file in revision.models[0].files]
     assert "shape-unknown" not in codes(cli("plan", "b", "--json"))
+
+
+def test_prune_leaves_a_link_that_now_leads_to_someone_s_own_file(host, tmp_path):
+    (blob := tmp_path / "models--a--b/blobs/1").parent.mkdir(parents=True)
+    (link := tmp_path / "models--a--b/snapshots/c/m.gguf").parent.mkdir(parents=True)
+    for file in (blob, own := tmp_path / "own.gguf"):
+        file.touch()
+    link.symlink_to(own)
+    prune.remove(host.parts, Fetched("model", str(blob), "a/b/m.gguf", 0, (str(link),)))
+    assert (blob.exists(), own.exists(), link.is_symlink()) == (False, True, True)
+
+
+def test_a_header_that_could_not_be_read_once_is_read_again(host, monkeypatch):
+    def findings():
+        return codes(memory_check.plan(host.parts, "new", is_declared=True))
+
+    shutil.copy(host.model, model := host.folder / "new.gguf")
+    host.write(new={"model": str(model)})
+    with monkeypatch.context() as disk:
+        disk.setattr(model_files, "readable", mock.Mock(side_effect=OSError(5, "Input/output error")))
+        assert "model-missing" in findings()
+    assert "model-missing" not in findings()

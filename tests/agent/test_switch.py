@@ -99,7 +99,7 @@ def test_when_the_old_model_fails_too_both_causes_are_given(host):
     assert result["exit_code"] == 1
     causes = [finding["profile"] for finding in result["findings"] if finding["code"] == "bad-argument"]
     assert causes == ["b", "a"]
-    assert "NOT SERVING" in result["findings"][-1]["message"]
+    assert "NOT SERVING" in result["findings"][-2]["message"]
 
 
 def test_a_disk_that_fills_during_a_switch_does_not_block_the_way_back(host):
@@ -134,7 +134,7 @@ def test_a_bug_in_a_step_is_undone_like_any_failure(host):
 
 def test_a_failed_switch_returns_to_what_ran_even_if_started_by_hand(host):
     host.ask("pull", "b")
-    host.systemd.start("model@b.service")
+    host.systemd.start("model@b.service").result()
     host.write(c={"args": ["--die"]})
     assert host.ask("switch", "c")["previous_profile"] == "b"
     assert list(host.serving()) == ["b"]

@@ -5,14 +5,17 @@ import json
 import os
 import re
 import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
 from hostagent.agent.progress import Progress
+from hostagent.agent.switch.operations import SwitchRequest
 from hostagent.agent.upgrade.operations import BenchRequest, UpgradeRequest, Upgrades
 from hostagent.agent.watch.watcher import Watcher
 from hostagent.bench.endpoint import Endpoint
+from hostagent.findings import Refused
 from tests import samples
 from tests.checkpoints import known_model, write_checkpoint
 from tests.injection import Killed
@@ -143,7 +146,7 @@ def test_a_cache_that_compiling_made_smaller_is_judged_after_a_second_start(cli,
     starts = []
 
     def warming_start(unit):
-        job = start(unit)
+        (job := start(unit)).result()
         starts.append(host.image())
         host.server.traits()["KV"] = 80_000 if len(starts) == 1 else 100_000
         return job
@@ -348,3 +351,162 @@ def test_a_long_context_on_a_blackwell_workstation_card_gets_advice_to_measure(c
     for settings, expected in (({}, ["backend-unmeasured"]), ({"attention_backend": "flashinfer"}, [])):
         host.write(x={**host.profile, "gpus": [0], "context": "64k", **settings})
         assert codes(cli("plan", "x", "--json")) == expected
+
+
+@pytest.mark.parametrize("step", ["pull", "commit"])
+def test_after_a_crash_beside_a_move_of_the_tag_a_plain_switch_takes_the_proven_image(host, step):
+    def kill(_image):
+        raise Killed
+
+    def on_event(event):
+        if event.get("step") == step:
+            host.podman.point_tag_at = kill
+
+    image = host.publish()
+    proven = image if step == "commit" else host.first_image
+    with pytest.raises(Killed):
+        Upgrades(host.operations).upgrade(UpgradeRequest(), "tester", Progress(on_event))
+    assert host.podman.find(TAG).id != proven
+    assert host.operations.switch(SwitchRequest("x"), "tester", Progress())["outcome"] == "unchanged"
+    del host.podman.point_tag_at
+    host.restart_daemon()
+    assert (host.image(), host.podman.find(TAG).id, host.parts.store.tag_moves()) == (proven, proven, [])
+
+
+def test_prune_keeps_the_image_that_a_check_fetched_until_it_is_rejected(cli, host):
+    image = host.publish(DIE=1)
+    cli("upgrade", "--check")
+    assert cli("prune", "--yes", "--json")["items"] == []
+    cli("upgrade", exit_code=4)
+    assert [item["id"] for item in cli("prune", "--yes", "--json")["items"]] == [image]
+
+
+def test_an_image_is_not_blamed_for_an_edit_that_was_tried_with_it(cli, host):
+    image = host.publish()
+    host.write(x={**host.profile, "args": ["--die"]})
+    cli("upgrade", exit_code=4)
+    assert cli("upgrade", "--json")["outcome"] == "skipped"
+    host.write(x=host.profile)
+    assert (cli("upgrade", "--json")["outcome"], host.image()) == ("done", image)
+
+
+def test_an_image_that_was_rolled_back_returns_by_no_switch_and_no_upgrade(cli, host):
+    image = host.publish()
+    cli("upgrade")
+    cli("rollback")
+    assert [cli(name, "x", "--json")["outcome"] for name in ("switch", "upgrade")] == ["unchanged", "skipped"]
+    assert host.podman.find(TAG).id == host.image() == host.first_image
+    cli("rollback")
+    assert (host.image(), host.podman.find(TAG).id, host.parts.store.rejection("x", image)) == (
+        image,
+        image,
+        None,
+    )
+
+
+@pytest.mark.parametrize(("command", "outcome"), [("rollback", "unchanged"), ("stop", "done")])
+@pytest.mark.parametrize("step", ["baseline", "trial"])
+def test_a_rollback_or_a_stop_interrupts_an_upgrade_and_goes_no_further_back(host, command, outcome, step):
+    def interrupt(event):
+        if event.get("step") == step:
+            interruption.append(pool.submit(host.ask, command))
+            progress.wait_for(Future())
+
+    before, image, interruption = host.serving(), host.publish(), []
+    with ThreadPoolExecutor() as pool:
+        result = Upgrades(host.operations).upgrade(
+            UpgradeRequest(), "tester", progress := Progress(interrupt)
+        )
+    assert (codes(result), interruption[0].result()["outcome"]) == (["cancelled"], outcome)
+    assert host.serving() == (before if command == "rollback" else {})
+    assert host.parts.store.rejection("x", image) is None
+
+
+def test_what_cannot_start_is_refused_before_a_baseline_is_spent_on_it(cli, host):
+    host.publish()
+    host.write(x={**host.profile, "volumes": ["/absent:/data"]})
+    assert (errors(cli("upgrade", "--json", exit_code=3)), host.server.prompts) == (
+        ["volume-missing"],
+        [],
+    )
+
+
+@pytest.mark.parametrize("change", ["the sweep", "the driver"])
+def test_a_baseline_is_taken_again_once_it_no_longer_applies(cli, host, change):
+    host.publish()
+    cli("upgrade")
+    if change == "the sweep":
+        host.write(x={**host.profile, "upgrade": {**QUICK, "repeats": 4}})
+    else:
+        host.parts.store.set_baseline("x", replace(host.parts.store.baseline("x"), key="another driver's"))
+    host.publish()
+    assert "Taking a baseline" in cli("upgrade").stderr
+
+
+def test_a_baseline_is_taken_while_the_gateway_holds_requests(host):
+    def note_hold(event):
+        if event.get("step") == "measure":
+            reasons.add(door.hold_reason())
+            progress.cancel()
+
+    reasons, door = set(), host.parts.gateways.door("main")
+    door.hold_file.parent.mkdir()
+    door.hold_file.touch(), door.busy_file.touch()
+    host.publish()
+    Upgrades(host.operations).upgrade(UpgradeRequest(), "tester", progress := Progress(note_hold))
+    assert reasons == {"an upgrade's baseline"}
+
+
+def test_an_image_that_passes_a_retry_is_no_longer_rejected(cli, host):
+    image = host.publish(DIE=1)
+    cli("upgrade", exit_code=4)
+    host.systemd.broken.clear()
+    cli("upgrade", "--retry")
+    assert host.parts.store.rejection("x", image) is None
+
+
+def test_a_trial_that_other_traffic_spoilt_becomes_no_baseline(cli, host):
+    def other_traffic(_request):
+        host.server.generated += 99 * (host.image() == image)
+
+    host.write(x={**host.profile, "upgrade": {**QUICK, "when_unsure": "keep"}})
+    image, host.server.refusal = host.publish(), other_traffic
+    result = cli("upgrade", "--json")
+    assert (result["outcome"], host.parts.store.baseline("x").revision) == (
+        "done",
+        result["previous_revision"],
+    )
+
+
+def test_a_profile_that_changes_during_the_pull_is_not_upgraded(host):
+    def edit_and_switch(event):
+        if event.get("step") == "pull":
+            host.write(x={**host.profile, "slots": 2})
+            host.ask("switch", "x")
+
+    host.publish()
+    with pytest.raises(Refused, match="changed during the pull"):
+        Upgrades(host.operations).upgrade(UpgradeRequest(), "tester", Progress(edit_and_switch))
+
+
+def test_upkeep_leaves_a_tag_to_the_upgrade_that_is_moving_it(host):
+    def pull_and_switch(reference, report, pull=host.podman.pull):
+        host.tidy()
+        image = pull(reference, report)
+        outcomes.append(host.operations.switch(SwitchRequest("x"), "tester", Progress())["outcome"])
+        return image
+
+    outcomes, host.podman.pull = [], pull_and_switch
+    host.publish()
+    Upgrades(host.operations).upgrade(UpgradeRequest(dry_run=True), "tester", Progress())
+    assert outcomes == ["unchanged"]
+
+
+def test_a_trial_that_is_cancelled_as_it_measures_gives_no_verdict(host):
+    def cancel_the_trial(event):
+        if "round 2" in event.get("text", "") and host.image() == image:
+            progress.cancel()
+
+    image = host.publish()
+    result = Upgrades(host.operations).upgrade(UpgradeRequest(), "", progress := Progress(cancel_the_trial))
+    assert (codes(result), result["comparison"]) == (["cancelled"], None)

@@ -1,4 +1,5 @@
 import json
+import select
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.machine.tiny import write_tiny
 from tests.machine.vm import free_port
 from tests.running import llama_server, vllm_standin
 from tests.samples import codes
+from tests.standins import vllm
 
 
 @pytest.fixture
@@ -99,3 +101,22 @@ def test_bad_options_are_refused_before_any_request(bench, server, options, code
 
 def test_a_dead_server_is_an_error(bench):
     assert codes(bench(f"http://127.0.0.1:{free_port()}", exit_code=1)) == ["request-failed"]
+
+
+@pytest.mark.parametrize("sent", [b"", b": ping\n\n"])
+def test_a_budget_cuts_off_a_request_that_never_ends(bench, server, monkeypatch, sent):
+    def endless(handler, *_):
+        handler.send("")
+        while not select.select([handler.connection], [], [], 0.05)[0]:
+            handler.wfile.write(sent)
+
+    monkeypatch.setattr(vllm.Handler, "stream", endless)
+    assert bench(server.url, "--budget", "1s", exit_code=5)["is_complete"] is False
+
+
+def test_a_report_passes_no_escape_on_to_the_terminal(bench, cli, server, tmp_path):
+    server.name = "m\x1b]0;title\x07"
+    bench(server.url, "--repeats", 1, "--contexts", 256)
+    for name in ("table.md", "page.html"):
+        cli("bench", "report", tmp_path / "out.json", "-o", tmp_path / name)
+        assert "title" in (text := (tmp_path / name).read_text()) and not {"\x1b", "\x07"} & set(text)

@@ -4,6 +4,7 @@ import json
 import pytest
 
 from hostagent.base.sizes import GIB, MIB
+from hostagent.host import saved_log
 from tests.running import llama_server
 from tests.samples import codes
 
@@ -196,3 +197,20 @@ def test_a_real_failure_through_standard_input(cli):
 def test_a_log_that_says_nothing_known_is_unknown(diagnose, content):
     result = diagnose(content, exit_code=5)
     assert (result["runtime"], codes(result)) == (None, ["log-unrecognised"])
+
+
+def test_a_log_that_is_too_long_is_refused_unread(cli, tmp_path, monkeypatch):
+    monkeypatch.delattr(saved_log, "io")
+    with (log := tmp_path / "long.log").open("wb") as file:
+        file.truncate(saved_log.MAX_CHARACTERS + 1)
+    assert "longer than 1 GiB" in cli("diagnose", log, exit_code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("first", "exit_code"), [("error: invalid argument: --x", 1), ("build: 9000 (a)", 5)]
+)
+def test_a_compressed_log_that_was_cut_short_is_read_as_far_as_it_goes(cli, tmp_path, first, exit_code):
+    text = "\n".join([first, *(f"llama_model_loader: - kv {number**5}" for number in range(9000))])
+    (log := tmp_path / "cut.log.gz").write_bytes(gzip.compress(text.encode())[:-200])
+    result = cli("diagnose", log, "--json", exit_code=exit_code)
+    assert result["runtime"] == "llamacpp" and "cut short" in result["findings"][-1]["message"]

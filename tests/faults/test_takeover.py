@@ -56,8 +56,6 @@ def test_a_takeover_ends_with_the_profile_or_with_the_container(fresh_folders, i
                 if record and record.outcome == "done":
                     assert list(host.serving()) == ["a"] and not container.is_running, case
                     assert "taken-over" in codes, case
-                elif "rollback-failed" in codes:
-                    assert args and not fault.startswith("killed"), case
                 else:
                     assert (container.name, container.is_running, host.serving()) == ("handmade", True, {}), (
                         case

@@ -24,6 +24,8 @@ class Echo(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def do_POST(self):
+        self.server.arrivals.append(self.path)
+        self.server.may_read.wait(20)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.seen.append((self.path, dict(self.headers), body))
         if "hang-up" in self.path:
@@ -37,6 +39,14 @@ class Echo(BaseHTTPRequestHandler):
         with contextlib.suppress(OSError):
             while "flood" in self.path:
                 self.chunk("x" * 2**18)
+            # At this rate, the gateway's own buffers would take longer to fill than any test waits.
+            while "trickle" in self.path:
+                self.chunk("x" * 20)
+                time.sleep(0.01)
+        if "trickle" in self.path:
+            self.server.cancelled.set()
+            self.close_connection = True
+            return
         while "stream" in self.path and not self.server.finish.wait(0.01):
             if select.select([self.connection], [], [], 0)[0]:
                 self.server.cancelled.set()
@@ -65,6 +75,8 @@ class Fronted:
         self.server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Echo))
         self.server.seen, self.server.host = [], self.host
         self.server.finish, self.server.cancelled = threading.Event(), threading.Event()
+        self.server.arrivals, self.server.may_read = [], threading.Event()
+        self.server.may_read.set()
         self.on_demand = OnDemand(self.host.operations)
         self.wake_api = stack.enter_context(wake_server(self.host.parts, self.on_demand))
         for server in (self.server, self.wake_api):

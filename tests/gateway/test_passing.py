@@ -8,13 +8,22 @@ import signal
 import socket
 import ssl
 import subprocess
+import time
 from pathlib import Path
+from unittest import mock
 
 import openai
 import pytest
 
+from hostagent.agent.gateway_control import publisher
 from tests.machine.clients import whole_stream
 from tests.running import llama_server
+
+
+def peak_mib(fronted):
+    return (
+        int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{fronted.process.pid}/status").read_text())[1]) / 1024
+    )
 
 
 def test_bytes_and_headers_pass_unchanged_but_for_an_alias(fronted):
@@ -172,12 +181,95 @@ def test_beyond_loopback_it_takes_a_setting_to_go_without_keys(fronted):
 
 
 def test_a_server_s_own_key_takes_the_place_of_the_client_s(fronted, cli):
-    fronted.host.podman.secret = lambda name: "servers-own"
+    fronted.host.podman.secrets["key"] = "servers-own"
     fronted.host.write(a={"secrets": {"LLAMA_API_KEY": "key"}})
     fronted.host.listen()
     fronted.open().ask(headers={"x-api-key": cli("key", "create", "ci").stdout.strip()})
     assert fronted.server.seen[-1][1]["Authorization"] == "Bearer servers-own"
     assert fronted.host.locations.gateway_state.stat().st_mode & 0o077 == 0
+
+
+def test_a_server_s_new_key_is_sent_from_its_next_start_and_no_sooner(fronted):
+    def sent():
+        host.restart_daemon()
+        return host.parts.gateways.door("main").table().servers[0].api_key
+
+    (host := fronted.host).podman.secrets["key"] = "old"
+    host.write(a={"secrets": {"LLAMA_API_KEY": "key"}})
+    fronted.configure()
+    host.ask("switch", "a")
+    host.podman.secrets["key"] = "new"
+    assert sent() == "old"
+    host.systemd.crash("model@a.service")
+    host.systemd.restart_crashed()
+    assert sent() == "new"
+
+
+def test_a_revocation_that_did_not_reach_the_gateway_is_finished_by_a_second_try(fronted, cli, monkeypatch):
+    fronted.host.listen()
+    headers = {"x-api-key": cli("key", "create", "ci").stdout.strip()}
+    fronted.open()
+    with monkeypatch.context() as disk:
+        disk.setattr(publisher, "replace_file", mock.Mock(side_effect=OSError(28, "No space left on device")))
+        assert "key-still-works" in cli("key", "revoke", "ci", exit_code=1).stderr
+    cli("key", "revoke", "ci")
+    assert fronted.ask(headers=headers) == (401, "invalid_api_key")
+    cli("key", "revoke", "ci", exit_code=2)
+
+
+def test_what_the_servers_take_for_json_passes_with_only_its_model_renamed(fronted):
+    fronted.open()
+    earlier = b'{"role": "assistant", "model": "active"}, ' * 20
+    bodies = [
+        rb'{"prompt": "cut \ud83d", "model": %s}',
+        b'{"logit_bias": {"7": -Infinity, "8": NaN}, "prompt": "Infinity, NaN]", "model": %s}',
+        b'\xef\xbb\xbf{"model": %s}',
+        b'{"messages": [' + earlier + b'{}], "model": %s, "metadata": {"model": "active"}}',
+        b'{"prompt": "' + b"long " * 2**16 + b'", "model": %s}',
+    ]
+    for body in bodies:
+        assert json.loads(body % b"0")
+        assert fronted.request(body=body % b'"active"').read() == b"a\n"
+        assert fronted.server.seen[-1][2] == body % b'"org/a"'
+
+
+def test_a_body_that_is_too_large_gets_its_status_however_slowly_it_comes(fronted):
+    def slowly():
+        for _ in range(6):
+            yield b" " * 2**22
+            time.sleep(0.45)
+
+    fronted.open(max_body="1 MiB")
+    assert fronted.request(body=slowly(), headers={"Content-Length": str(6 * 2**22)}).status == 413
+
+
+def test_a_client_without_chunks_sees_that_a_stream_broke_off(fronted):
+    fronted.open()
+    with socket.create_connection(("127.0.0.1", fronted.host.port), timeout=20) as client:
+        client.sendall(b"POST /v1/completions?die HTTP/1.0\r\nContent-Length: 2\r\n\r\n{}")
+        with pytest.raises(ConnectionResetError):
+            while client.recv(4096):
+                pass
+
+
+def test_a_client_that_stops_reading_a_slow_stream_is_dropped(fronted):
+    fronted.open(prelude="from hostagent.gateway import forwarding; forwarding.STALL_S = 0.3")
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        client.connect(("127.0.0.1", fronted.host.port))
+        client.sendall(b"POST /v1/completions?trickle HTTP/1.1\r\nHost: x\r\nContent-Length: 2\r\n\r\n{}")
+        assert fronted.server.cancelled.wait(20)
+
+
+def test_bodies_that_wait_for_a_slow_server_are_held_only_once(fronted):
+    fronted.open().ask()
+    before, body = peak_mib(fronted), b'{"model": "active", "prompt": "%s"}' % (b"x" * 8 * 2**20)
+    fronted.server.may_read.clear()
+    answers = [fronted.pool.submit(fronted.request, body=body) for _ in range(8)]
+    fronted.until(lambda: len(fronted.server.arrivals) == 9)
+    fronted.server.may_read.set()
+    assert [answer.result().status for answer in answers] == [200] * 8
+    assert peak_mib(fronted) - before < 1.5 * 64
 
 
 def test_tls(fronted, tmp_path):
@@ -215,14 +307,8 @@ def test_a_successor_takes_over_while_a_stream_finishes_in_the_old_process(front
 
 
 def test_memory_stays_bounded_with_large_prompts_and_a_client_that_reads_nothing(fronted):
-    def peak_mib():
-        return (
-            int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{fronted.process.pid}/status").read_text())[1])
-            / 1024
-        )
-
     fronted.open(prelude="from hostagent.gateway import forwarding; forwarding.STALL_S = 0.5").ask()
-    before = peak_mib()
+    before = peak_mib(fronted)
     fronted.request("/v1/completions?flood")
     fronted.until(lambda: not fronted.host.parts.gateways.door("main").is_busy())
 
@@ -230,4 +316,4 @@ def test_memory_stays_bounded_with_large_prompts_and_a_client_that_reads_nothing
     for _ in range(30):
         assert fronted.request("/v1/completions?stream", many_values).readline() == b"a\n"
         fronted.server.seen.clear()
-    assert peak_mib() - before < 40, "30 bodies of 3 MiB, each of a million values"
+    assert peak_mib(fronted) - before < 40, "30 bodies of 3 MiB, each of a million values"

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from hostagent.agent.gateway_control import keys
 from hostagent.agent.progress import Progress
 from hostagent.agent.switch.operations import SwitchRequest
 from hostagent.findings import Refused
@@ -150,12 +151,12 @@ def test_the_gateway_s_socket_starts_only_what_allows_it(fronted):
 def test_with_the_daemon_down_it_follows_plain_systemctl(fronted):
     host = fronted.open().host
     fronted.wake_api.shutdown()
-    host.systemd.start("model@b.service")
+    host.systemd.start("model@b.service").result()
     assert fronted.ask("active") == "b"
     assert json.loads(fronted.server.seen[-1][2]) == {"model": "org/b"}
 
 
-def test_a_gateway_comes_with_a_switch_and_goes_with_its_rollback(fronted):
+def test_a_gateway_comes_with_a_switch_and_goes_only_with_another(fronted):
     host, socket = fronted.host, {"hostagent-gateway@main.socket"}
     host.ask("switch", "a")
     host.write(dies={"args": ["--die"]})
@@ -166,5 +167,72 @@ def test_a_gateway_comes_with_a_switch_and_goes_with_its_rollback(fronted):
 
     assert host.ask("switch", "a")["url"] == f"http://127.0.0.1:{host.port}"
     assert host.systemd.sockets == socket == {it.name for it in host.systemd.wants.iterdir()}
-    assert samples.codes(host.ask("rollback")) == ["gateway-off"]
+    assert samples.codes(host.ask("rollback")) == ["address-kept"] and host.systemd.sockets == socket
+    samples.write(host.folder, host={"port": host.port})
+    assert samples.codes(host.ask("switch", "a")) == ["gateway-off"]
     assert host.systemd.sockets == set() == set(host.systemd.wants.iterdir())
+
+
+def test_a_key_that_is_revoked_while_its_request_waits_is_refused(fronted):
+    parts = fronted.host.parts
+    secret = keys.create(parts, keys.KeyRequest("ci"), "tester")["key"]
+    fronted.open()
+    with parts.gateways.hold("main", "a test") as hold:
+        hold.take()
+        waiting = fronted.pool.submit(fronted.ask, headers={"x-api-key": secret})
+        fronted.until_waiting(1)
+        keys.revoke(parts, "ci")
+    assert (waiting.result(), fronted.server.seen) == ((401, "invalid_api_key"), [])
+
+
+def test_a_hung_server_gets_no_requests_and_no_switch_waits_for_those_that_it_has(fronted):
+    settings = {"watch": {"restart_hung": False}}
+    host = fronted.open(host=settings, prelude="lane.GRACE_S = 0.1", drain="1h").host
+    fronted.stream()
+    host.parts.servers.silence("a")
+    host.wait(120)
+    assert (fronted.ask(), len(fronted.server.seen)) == ((503, "not_answering"), 1)
+    assert fronted.request("/health", method="GET").status == 503
+    assert samples.codes(host.ask("switch", "a")) == []
+    assert fronted.ask() == "a"
+
+
+def test_requests_wait_while_a_hung_server_is_restarted(fronted):
+    (host := fronted.host).write(a={"args": ["--slow"]})
+    host.systemd.may_load.set()
+    fronted.open().stream()
+    host.parts.servers.silence("a")
+    host.systemd.may_load.clear()
+    watching = fronted.pool.submit(host.wait, 120)
+    fronted.until_held()
+    waiting = fronted.pool.submit(fronted.ask)
+    fronted.until_waiting(1)
+    host.systemd.may_load.set()
+    assert (waiting.result(), watching.result(), kinds(host)[-1]) == ("a", None, ("restart", "a", "done"))
+
+
+def test_a_benchmark_of_the_running_revision_waits_for_running_requests_too(fronted):
+    def finish_at_the_drain(event):
+        event.get("step") == "drain" and fronted.server.finish.set()
+
+    def measure(_revision):
+        busy.append(host.parts.gateways.door("main").is_busy())
+        return []
+
+    fronted.open().stream()
+    host, busy, record = fronted.host, [], Switch("trial", "main", "a", "tester", time.time())
+    host.operations.transact(
+        record, Progress(finish_at_the_drain), lambda: host.parts.store.units()["a"], measure
+    )
+    assert busy == [False]
+
+
+def test_the_gateway_knows_a_new_revision_before_the_old_one_stops(fronted):
+    def look(event):
+        if event.get("step") == "stop":
+            known.extend(server.revision for server in host.parts.gateways.door("main").table().servers)
+
+    host, known = fronted.host, []
+    fronted.configure()
+    host.ask("switch", "a")
+    assert host.ask("switch", "b", Progress(look))["revision"] in known

@@ -24,6 +24,6 @@ def pausing(record):
     return recorded
 
 
-for name in ("begin", "update", "commit"):
+for name in ("begin", "update", "update_when_possible", "commit"):
     setattr(Store, name, pausing(getattr(Store, name)))
 main(["--system", "daemon"])

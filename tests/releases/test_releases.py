@@ -61,6 +61,14 @@ def test_every_public_name_still_imports_from_its_path_and_takes_its_arguments(t
     ], broken
 
 
+def test_an_old_path_gives_the_very_same_objects_to_every_form_of_import():
+    exec(
+        "from hostagent.store import *; from hostagent import sizes; import hostagent.agent.gateways.hold",
+        old := {},
+    )
+    assert (old["Store"], old["sizes"].MIB) == (Store, 2**20) and old["hostagent"].agent.gateways.hold.Hold
+
+
 @each_release
 def test_the_database_opens_whole_and_its_profiles_still_mean_the_same_revisions(release, tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "state.db")) as database:

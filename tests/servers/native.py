@@ -70,6 +70,7 @@ class Systemd(standins.Systemd):
             while subprocess.run(["pkill", "-KILL", "-r", "DRS", "-g", str(process.pid)]).returncode == 0:
                 time.sleep(0.05)
             process.wait()
+        self._end(unit)
         return super().stop(unit)
 
     def details(self, unit):
@@ -101,7 +102,7 @@ class Systemd(standins.Systemd):
         install_wait_ready(self.state)
         command = re.search(r"ExecStartPost=(.*wait-ready.*)", text)[1].split()
         is_ready = subprocess.run(command, env={"MAINPID": str(process.pid)}).returncode == 0
-        self.running.setdefault(unit, text) if is_ready else self.retrying.add(unit)
+        (self.running if is_ready else self.retrying).setdefault(unit, text)
         job.set_result("done" if is_ready else "failed")
 
 

@@ -30,6 +30,7 @@ def test_a_start_of_vllm_and_its_metrics_are_understood(release):
     # One GiB holds this many tokens of 30 layers, with 3 heads of 64 values, in whole blocks of 128.
     assert facts.kv_tokens == 2**30 // (30 * 2 * 3 * 64 * 4) // 128 * 128
     assert VLLM.read_pages({"/metrics": page}, Facts()).kv_tokens == facts.kv_tokens
+    assert all(metric(page, name) is not None for name in names.gauges)
     assert metric(page, names.running) == 0 and all(metric(page, name) > 0 for name in names.counters)
 
 

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -84,6 +85,17 @@ def test_a_client_that_hangs_up_at_the_gateway_ends_the_server_s_work(host):
         until(lambda: count("num_requests_running") == 1)
     until(lambda: count("num_requests_running") == 0)
     assert count("generation_tokens_total") - before < 200
+
+
+def test_a_long_prompt_shows_as_progress_before_its_first_token(host):
+    revision, seen = host.parts.store.committed()["main"], set()
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(host.say, " ".join(map(str, range(100, 210))), max_tokens=1)
+        while not answer.done():
+            running, work = host.parts.servers.activity(revision, contract.VLLM.activity_metrics, None)
+            seen |= {work} if running else set()
+            time.sleep(0.05)
+    assert answer.result().usage.prompt_tokens > 3 * 128 and len(seen) >= 3
 
 
 def test_bench_run_measures_it_and_sees_no_other_traffic(cli, host):

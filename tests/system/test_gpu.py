@@ -81,7 +81,10 @@ def test_a_real_llama_server_without_cuda_is_caught_serving_from_the_cpu(host):
 
 @pytest.mark.system
 def test_an_xid_in_the_kernel_s_log_reaches_the_daemon_inside_its_sandbox(host):
-    host.run("echo '<4>NVRM: Xid (PCI:0000:3b:00): 79, pid=1, GPU has fallen off the bus.' > /dev/kmsg")
+    # The journal takes the first word of what a program writes here for the program's name.
+    host.run(
+        "echo '<4>kernel: NVRM: Xid (PCI:0000:3b:00): 79, pid=1, GPU has fallen off the bus.' > /dev/kmsg"
+    )
     until_finding(host, "gpu-xid")
     # It would stay in view of the other tests for a day.
     forget = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript('DELETE FROM episodes')"

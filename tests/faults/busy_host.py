@@ -1,0 +1,80 @@
+"""A host on which every step of a switch has something to do, and the operations that are tried on it."""
+
+import contextlib
+import fcntl
+import json
+
+from hostagent.agent.api import status
+from hostagent.agent.progress import Progress
+from hostagent.agent.switch import handover
+from hostagent.agent.switch.operations import SwitchRequest
+from hostagent.agent.upgrade.operations import UpgradeRequest, Upgrades
+from hostagent.findings import Failure
+from hostagent.host import page_cache
+from tests import samples
+from tests.injection import Killed
+from tests.simulated_host import SimulatedHost
+
+IMAGE = "docker.io/org/server:nightly"
+SERVER = {"runtime": "container", "image": IMAGE, "gpus": [0]}
+OPERATIONS = {
+    "switch": lambda host: (host.operations.switch, SwitchRequest("b")),
+    "edit": lambda host: (
+        host.write_own(a={"args": ["--new"]}) or (host.operations.switch, SwitchRequest("a"))
+    ),
+    "failing switch": lambda host: (
+        host.write_own(b={"args": ["--die"]}) or (host.operations.switch, SwitchRequest("b"))
+    ),
+    "failing edit": lambda host: (
+        host.write_own(a={"args": ["--mute"]}) or (host.operations.switch, SwitchRequest("a"))
+    ),
+    "rollback": lambda host: (host.operations.rollback, SwitchRequest()),
+    "stop": lambda host: (host.operations.stop, SwitchRequest()),
+    "upgrade": lambda host: (
+        host.podman.registry.update({IMAGE: "3" * 64})
+        or (Upgrades(host.operations).upgrade, UpgradeRequest())
+    ),
+}
+
+
+class BusyHost(SimulatedHost):
+    """Serves `a` on a GPU behind a gateway, after `b`. A request is running, and a neighbour is starting."""
+
+    def __init__(self, injector, monkeypatch):
+        super().__init__(injector)
+        self.injector, self.podman.registry[IMAGE] = injector, "2" * 64
+        cdi = {"kind": "nvidia.com/gpu", "devices": [{"name": "0"}]}
+        (self.locations.runtime / "cdi.json").write_text(json.dumps(cdi))
+        samples.write(self.folder, host={"port": self.port, "gateway": True})
+        self.write_own(a={}, b={})
+        for name in "ba":
+            assert self.ask("switch", name)["outcome"] == "done"
+        neighbours = iter([["c"]])
+        monkeypatch.setattr(handover, "starting_neighbours", lambda *_: next(neighbours, []))
+        monkeypatch.setattr(page_cache, "cold_pieces", lambda _: [(str(self.model), 0, 1)])
+
+    def write_own(self, **profiles):
+        samples.write(self.folder, **{name: {**SERVER, **own} for name, own in profiles.items()})
+
+    def attempt(self, operation, number=None, fault=None, second=(None, None)):
+        """The result, or None if the daemon was killed or refused at once."""
+        action, request = OPERATIONS[operation](self)
+        with self.parts.gateways.door("main").busy_file.open() as running_request:
+            fcntl.flock(running_request, fcntl.LOCK_SH)
+
+            def on_event(event):
+                self.injector.note(event)
+                if event.get("step") in ("baseline", "drain", "undo"):
+                    fcntl.flock(running_request, fcntl.LOCK_UN)
+
+            def while_hanging():
+                assert status.status(self.parts)["groups"]
+                progress.cancel()
+
+            progress = Progress(on_event)
+            self.injector.arm(number, fault, while_hanging, second)
+            try:
+                with contextlib.suppress(Killed, Failure):
+                    return action(request, "tester", progress)
+            finally:
+                self.injector.disarm()
