@@ -133,13 +133,10 @@ class Units:
         if trial and wanted.get(trial.profile) == trial:
             trial = None
         switching = {switch.group for switch in self._store.in_flight()} - {own_group}
-        staged = list(filter(None, map(self.installed, self._trials.profiles())))
-        # A revision that an undo couldn't stop may still run, and only its file says which it is.
-        unstopped = {switch.revision for switch in self._store.failed_undos()} if staged else set()
         on_trial = {
             revision.profile: revision
-            for revision in staged
-            if revision.group in switching or (revision.id in unstopped and revision.profile != staging)
+            for revision in filter(None, map(self.installed, self._trials.profiles()))
+            if revision.group in switching or (revision.profile != staging and self._outlives_undo(revision))
         }
         on_trial |= {trial.profile: trial} if trial else {}
         neighbours = _neighbours(wanted | on_trial)
@@ -211,6 +208,11 @@ class Units:
             if self._needs_reload:
                 self._systemd.reload()
                 self._needs_reload = False
+
+    def _outlives_undo(self, revision: Revision) -> bool:
+        """If an undo couldn't stop it, only its file on trial says which revision runs."""
+        is_failed = any(switch.revision == revision.id for switch in self._store.failed_undos())
+        return is_failed and not self.state(revision.profile).is_idle
 
     def _installed_id(self, profile: str) -> str | None:
         return quadlet.revision_id(self._trials.read(profile) or self.installed_text(profile))

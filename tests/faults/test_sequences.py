@@ -158,7 +158,7 @@ def run(seeds, fresh_folders, injector):
 
 def test_a_share_of_them(fresh_folders, injector):
     # Those at the end once found a fault.
-    run([*range(5), 328, 1171, 2744, 4053, 4665, 6634, 7178], fresh_folders, injector)
+    run([*range(5), 328, 1171, 2744, 2907, 4053, 4665, 6634, 7178], fresh_folders, injector)
 
 
 @pytest.mark.faults
