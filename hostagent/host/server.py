@@ -9,7 +9,6 @@ from hostagent.findings import Failure
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.base import ActivityMetrics
-from hostagent.runtimes.flags import Flags
 
 HEALTH_TIMEOUT_S = 3
 FIRST_TOKEN_TIMEOUT_S = probes.TIMEOUT_S
@@ -59,8 +58,7 @@ class Servers:
         if revision.probe == "health":
             _request(revision, revision.health_path, api_key)
             return
-        draft_flags = (*RUNTIMES[revision.runtime].key_flags.get("draft", ()), "--spec-type")
-        tokens = DRAFT_TOKENS if Flags(revision.args).find(*draft_flags) else 1
+        tokens = DRAFT_TOKENS if RUNTIMES[revision.runtime].has_draft(revision.args) else 1
         try:
             probes.find_task(Endpoint(revision.server_url, api_key), possible_tasks(revision), tokens)
         except RequestFailed as failure:

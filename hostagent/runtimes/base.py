@@ -171,6 +171,9 @@ class Runtime(ABC):
         """The probe that suits these settings, where they make the server do something else than generate."""
         return None
 
+    def has_draft(self, args: Sequence[str]) -> bool:
+        return bool(Flags(args).find(*self.key_flags.get("draft", ())))
+
     def listening_at(self, args: Sequence[str], address: str, port: int) -> list[str] | None:
         """A launch's arguments with another address. None where the profile gives the address itself."""
         if not {"--host", "--port"} <= self.reserved_flags.keys():

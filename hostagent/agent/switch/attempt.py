@@ -106,8 +106,12 @@ class Attempt:
             yield
         except Exception as error:
             message = f"hostagent couldn't {purpose}, and went on without it. {as_failure(error)}"
-            self.report(Finding("step-skipped", message, "Check the host: hostagent doctor", "warning"))
+            self.report(step_skipped(message))
 
     def while_undoing(self, work: Callable[[], T]) -> T:
         """A cancellation is often why a switch is being undone, so it doesn't end the undo."""
         return self.progress.run(work) if self.may_cancel_undo else work()
+
+
+def step_skipped(message: str) -> Finding:
+    return Finding("step-skipped", message, "Check the host: hostagent doctor", "warning")

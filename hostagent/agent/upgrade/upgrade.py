@@ -9,6 +9,7 @@ from hostagent.agent import results
 from hostagent.agent.progress import Progress
 from hostagent.agent.results import describe
 from hostagent.agent.switch import preflight
+from hostagent.agent.switch.attempt import step_skipped
 from hostagent.agent.switch.operations import Operations, report
 from hostagent.agent.switch.resolve import Resolver
 from hostagent.agent.upgrade.measuring import Measurer, settings_key
@@ -97,8 +98,7 @@ class Upgrade:
         try:
             self._remember(record, trial)
         except Failure as error:
-            message = f"What this upgrade measured couldn't be stored. {error}"
-            unstored = Finding("step-skipped", message, "Check the host: hostagent doctor", "warning")
+            unstored = step_skipped(f"What this upgrade measured couldn't be stored. {error}")
             record = replace(record, findings=(*record.findings, unstored))
         comparison = asdict(trial.comparison) if trial and trial.comparison else None
         tried: results.UpgradeTried = {**self.check(), **report(parts, record), "comparison": comparison}

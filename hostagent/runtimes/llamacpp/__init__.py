@@ -74,6 +74,10 @@ class LlamaCpp(Runtime):
             logged, version=build or logged.version, kv_tokens=int(context) if context else logged.kv_tokens
         )
 
+    def has_draft(self, args: Sequence[str]) -> bool:
+        """The n-gram methods need no model, and are named only by their type."""
+        return super().has_draft(args) or bool(Flags(args).find("--spec-type"))
+
     def asked_task(self, args: Sequence[str], env: Mapping[str, str]) -> str | None:
         return arguments.asked_task(args, env)
 
