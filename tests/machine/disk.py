@@ -1,5 +1,8 @@
 """The test machine's disk: Debian 13 with systemd, Podman, rpm, Cockpit, a registry and an ordinary user.
 
+It is set up like RHEL wherever Debian allows: dbus-broker, firewalld, a volatile journal, NVIDIA's unit, and
+bootc's read-only `/usr` and linked `/home`.
+
 Packages are only unpacked. No package script runs, nothing is mounted and nothing enters a chroot;
 the little set-up that the guest needs is in `guest/` and `_configure`.
 """
@@ -17,13 +20,22 @@ from tests.machine.vm import Machine
 
 PACKAGES = """
     base-files base-passwd bash dash coreutils grep sed findutils tar gzip util-linux mount login passwd
-    libc-bin procps iproute2 kmod udev systemd systemd-sysv libpam-systemd dbus dbus-user-session
+    libc-bin procps iproute2 kmod udev systemd systemd-sysv libpam-systemd dbus-broker dbus-user-session
     podman crun netavark nftables passt uidmap catatonit python3 python3-gi curl openssh-server
     docker-registry linux-image-cloud-amd64 rpm sudo cockpit-ws cockpit-bridge cockpit-system
+    firewalld dnf dnf-plugins-core createrepo-c selinux-policy-default policycoreutils auditd
 """.split()  # noqa: SIM905
 GUEST = Path(__file__).with_name("guest")
 USER = "op"
-ENABLED = ["ssh.service", "systemd-networkd.service"]
+ENABLED = ["ssh", "systemd-networkd", "firewalld", "read-only-usr", "nvidia-cdi-refresh"]
+# What the packages' scripts would have linked.
+LINKS = {
+    "etc/systemd/system/dbus.service": "/usr/lib/systemd/system/dbus-broker.service",
+    "etc/systemd/user/dbus.service": "/usr/lib/systemd/user/dbus-broker.service",
+    "usr/share/polkit-1/actions/org.fedoraproject.FirewallD1.policy": (
+        "org.fedoraproject.FirewallD1.server.policy.choice"
+    ),
+}
 MASKED = ["systemd-hwdb-update.service", "getty.target", "systemd-firstboot.service"]
 
 
@@ -67,12 +79,15 @@ def _configure(root, key):
     shutil.copy(root / "usr/share/base-passwd/group.master", root / "etc/group")
     shutil.copy(root / "usr/share/libc-bin/nsswitch.conf", root / "etc")
     (root / "etc/machine-id").write_text("0123456789abcdef0123456789abcdef\n")
-    (root / "var/log/journal").mkdir(parents=True, exist_ok=True)
+    (root / "home").rename(root / "var/home")
+    for link, target in {**LINKS, "home": "var/home"}.items():
+        (root / link).symlink_to(target)
 
     units = root / "etc/systemd/system"
     (units / "multi-user.target.wants").mkdir(exist_ok=True)
-    for unit in ENABLED:
-        (units / "multi-user.target.wants" / unit).symlink_to(f"/usr/lib/systemd/system/{unit}")
+    for unit in (f"{name}.service" for name in ENABLED):
+        folder = ".." if (units / unit).exists() else "/usr/lib/systemd/system"
+        (units / "multi-user.target.wants" / unit).symlink_to(f"{folder}/{unit}")
     for unit in MASKED:
         (units / unit).symlink_to("/dev/null")
 
@@ -95,8 +110,9 @@ def _import_images(folder):
         import_llama = shlex.join(images.llama_import_command("/srv/llama.tar"))
         machine.run(
             f"""
-            pwconv; grpconv; touch /etc/subuid /etc/subgid; chmod u+s /usr/bin/new?idmap
-            useradd --create-home --shell /bin/bash {USER}
+            pwconv; grpconv; touch /etc/subuid /etc/subgid; with-writable-usr chmod u+s /usr/bin/new?idmap
+            # Like RHEL's wheel, the group adm may use sudo and read the journal.
+            useradd --create-home --groups adm --shell /bin/bash {USER}
             runuser --login {USER} --command {shlex.quote(import_llama)} &
             {import_llama}
             wait $!

@@ -58,7 +58,7 @@ class Reachable:
 
 class Machine(Reachable):
     # Debian's packages aren't in rpm's database.
-    package_installer = "rpm --upgrade --nodeps"
+    package_installer = "with-writable-usr rpm --upgrade --nodeps"
 
     def __init__(self, disk_folder, keep_changes=False, memory="4G"):
         # Emulating two CPUs, QEMU 7.2 now and then trips the kernel as it patches its own code. So only the
