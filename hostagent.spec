@@ -48,13 +48,14 @@ Requires:       python(abi) = %{python3_version}
 # Podman's package has an epoch, so this can't enforce 5.3. `hostagent doctor` checks it.
 Requires:       podman
 Requires:       systemd
-# For `RunInit=`, and for `ss`, which finds the holder of a port.
-Requires:       catatonit
+# For `ss`, which finds the holder of a port.
 Requires:       iproute
 Suggests:       nvidia-container-toolkit-base
 %{?sysusers_requires_compat}
+# `dnf builddep` reads this spec in a bare clone, before the sources have been gathered.
 %{lua:
-for line in io.lines(rpm.expand("%{SOURCE3}")) do
+local lock = io.open(rpm.expand("%{SOURCE3}"))
+for line in (lock and lock:read("a") or ""):gmatch("[^\n]+") do
     local name, version = line:match("^([%w-]+)==(%S+)")
     if name then print("Provides: bundled(python3dist(" .. name .. ")) = " .. version .. "\n") end
 end}

@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 SERVING_FOLDER = "hostagent-serving"
 """Under `runtime`. A model's unit keeps a folder there while it is up."""
+GATEWAY_PING = "/hostagent/ping"
+"""The route at which a gateway answers the daemon by itself."""
+REHEARSAL_GROUP = "hostagent-try"
+REHEARSAL_PROFILES = (f"{REHEARSAL_GROUP}-a", f"{REHEARSAL_GROUP}-b")
 
 
 class Locations(NamedTuple):
@@ -14,6 +18,11 @@ class Locations(NamedTuple):
     state: Path
     runtime: Path
     quadlets: Path
+    is_rehearsal: bool = False
+
+    def owns(self, name: str) -> bool:
+        """Of a profile or a group. The host and a rehearsal share folders, and leave each other's alone."""
+        return (name == REHEARSAL_GROUP or name in REHEARSAL_PROFILES) == self.is_rehearsal
 
     @property
     def control_socket(self) -> Path:
@@ -32,6 +41,11 @@ class Locations(NamedTuple):
     def own_units(self) -> Path:
         """The administrator's folder for systemd's units."""
         return self.quadlets.parents[1] / ("systemd/system" if self.is_system else "systemd/user")
+
+    @property
+    def passing_units(self) -> Path:
+        """Like `own_units`, but empty after a reboot."""
+        return self.runtime / "systemd" / self.own_units.name
 
     @property
     def podman_socket(self) -> Path:

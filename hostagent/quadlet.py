@@ -3,18 +3,29 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from hostagent.config.profile import Mount
 from hostagent.locations import SERVING_FOLDER
-from hostagent.revision import ModelFile, Revision, model_mounts, socket_address
+from hostagent.revision import ModelFile, Revision, cache_volume, model_mounts, socket_address
 
 MARKER = "# Written by hostagent."
 PROFILE_LABEL = "io.hostagent.profile"
 STOP_TIMEOUT_S = 30
+RESTART_PAUSE_S = 5
 
 Section = list[tuple[str, object]]
+
+# A target waits for the units that it wants, unless they have no default dependencies. So a loading model
+# would hold up the boot, and form a cycle with NVIDIA's refresh service where that follows the target.
+_APART_FROM_THE_BOOT: Section = [
+    ("DefaultDependencies", "no"),
+    ("After", "sysinit.target basic.target firewalld.service"),
+    ("Conflicts", "shutdown.target"),
+    ("Before", "shutdown.target"),
+]
 
 
 class Neighbour(NamedTuple):
@@ -74,6 +85,7 @@ def _unit(revision: Revision, neighbours: Mapping[str, Neighbour]) -> Section:
     ]
     state = f"revision {revision.id}" if revision.is_pinned else "not pulled yet"
     entries: Section = [("Description", f"Model {revision.profile} ({state})")]
+    entries += _APART_FROM_THE_BOOT
     entries += [("Conflicts", unit_name(name)) for name in rivals]
     entries += [("After", unit_name(name)) for name in earlier]
     if revision.gpus:
@@ -117,7 +129,10 @@ def _container(revision: Revision, weights: list[Mount]) -> Section:
         entries.append(("PidsLimit", -1))
     if revision.podman_args:
         entries.append(("PodmanArgs", _words(revision.podman_args)))
-    entries += [("Volume", _volume(mount)) for mount in (*weights, *revision.volumes)]
+    # Podman hands a volume to the image's user only while it is empty, and the next may have another.
+    cache = cache_volume(revision.profile)
+    volumes = (replace(mount, options=("U",)) if mount == cache else mount for mount in revision.volumes)
+    entries += [("Volume", _volume(mount)) for mount in (*weights, *volumes)]
     entries += [("Environment", _word(f"{name}={value}")) for name, value in revision.env]
     entries += [("Secret", f"{secret},type=env,target={name}") for name, secret in revision.secrets]
     if revision.entrypoint:
@@ -141,9 +156,7 @@ def _service(revision: Revision, state: Path) -> Section:
         ("SuccessExitStatus", 143),
         # Not on-failure: a server may exit with 0 when its engine dies.
         ("Restart", "always"),
-        ("RestartSec", 5),
-        ("RestartSteps", 6),
-        ("RestartMaxDelaySec", 300),
+        ("RestartSec", RESTART_PAUSE_S),
     ]
 
 

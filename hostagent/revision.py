@@ -191,9 +191,7 @@ def build(
     )
     launch = runtime.launch(profile, replace(plain, traits=traits))
     has_own_cache = any(volume.target.rstrip("/") == CACHE_FOLDER for volume in profile.volumes)
-    cache = (
-        [Mount(f"hostagent-{name}-cache", CACHE_FOLDER)] if launch.keeps_cache and not has_own_cache else []
-    )
+    cache = [cache_volume(name)] if launch.keeps_cache and not has_own_cache else []
     shares_memory = Flags(profile.podman_args).value("--ipc") == "host"
     env = {**launch.env, **profile.env}
     return Revision(
@@ -227,6 +225,11 @@ def build(
         # A profile that already says what its model needs keeps the revision that it had without them.
         traits=Traits() if launch == runtime.launch(profile, plain) else traits,
     )
+
+
+def cache_volume(profile: str) -> Mount:
+    """All revisions of a profile share it."""
+    return Mount(f"hostagent-{profile}-cache", CACHE_FOLDER)
 
 
 def addresses_of(host: Host, group: str) -> tuple[Address, Address | None]:

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import tarfile
 import tomllib
@@ -37,3 +38,31 @@ def test_the_source_rpm_has_a_wheel_for_every_target(tmp_path):
         )
     assert all(f"{it}-{it}-" in names for it in ("cp312", "cp313", "cp314", "cp315"))
     assert "aarch64" in names and "pygobject" in names
+
+
+@pytest.mark.online
+@pytest.mark.parametrize("rhel", [9, 10])
+def test_the_spec_parses_in_a_bare_clone_and_requires_nothing_from_codeready_builder(tmp_path, rhel):
+    def query(kind):
+        macros = [
+            "--load",
+            "packaging/debian.macros",
+            "--define",
+            "python3 python3",
+            "--define",
+            f"rhel {rhel}",
+        ]
+        command = ["rpmspec", *macros, "--query", kind, "hostagent.spec"]
+        variables = {**os.environ, "HOME": str(tmp_path)}
+        return subprocess.check_output(command, cwd=CHECKOUT, env=variables, text=True).split()
+
+    assert ("python3.12-devel" if rhel == 9 else "python3-devel") in query("--buildrequires")
+    assert "podman" in query("--requires") and "catatonit" not in query("--requires")
+
+
+@pytest.mark.online
+def test_the_built_package_names_what_it_bundles():
+    (package,) = packages().glob("hostagent-*64.rpm")
+    assert "bundled(python3dist(pydantic))" in subprocess.check_output(
+        ["rpm", "-qp", "--provides", package], text=True
+    )

@@ -199,3 +199,12 @@ def describe(revision: Revision) -> Pins:
 
 def no_pins(group: str) -> Pins:
     return Pins(profile=None, group=group, revision=None, image=None, version=None, models=None)
+
+
+class Stage(TypedDict):
+    name: str
+    passed: bool
+
+
+class Rehearsed(Verdict):
+    stages: list[Stage]

@@ -52,10 +52,14 @@ class Units:
         self._unpulled: tuple[Configuration, dict[str, Revision]] | None = None
         self.findings: tuple[Finding, ...] = ()
 
+    def elsewhere(self, locations: Locations, store: Store) -> Units:
+        return Units(locations, store, self._systemd, self._generator, self._read_gpus)
+
     def states(self) -> dict[str, UnitState]:
         """By profile."""
         states = self._systemd.states(quadlet.unit_name("*"))
-        return {unit.removeprefix("model@").removesuffix(".service"): state for unit, state in states.items()}
+        named = ((unit.removeprefix("model@").removesuffix(".service"), unit) for unit in states)
+        return {profile: states[unit] for profile, unit in named if self._locations.owns(profile)}
 
     def state(self, profile: str) -> UnitState:
         unit = quadlet.unit_name(profile)
@@ -96,7 +100,7 @@ class Units:
             self.reload()
         unit = self._systemd.details(quadlet.unit_name(revision.profile))
         folder = self._trials if self._trials.read(revision.profile) else self._lasting
-        if unit.load_state != "loaded" or unit.source_path != str(folder.file(revision.profile)):
+        if not unit.is_loaded_from(folder.file(revision.profile)):
             name = quadlet.unit_name(revision.profile)
             source = f"comes from {unit.source_path or 'another file'}"
             message = f"{name} {source if unit.load_state == 'loaded' else f'is {unit.load_state}'}."
@@ -135,7 +139,7 @@ class Units:
         switching = {switch.group for switch in self._store.in_flight()} - {own_group}
         on_trial = {
             revision.profile: revision
-            for revision in filter(None, map(self.installed, self._trials.profiles()))
+            for revision in filter(None, map(self.installed, self._own(self._trials)))
             if revision.group in switching or (revision.profile != staging and self._outlives_undo(revision))
         }
         on_trial |= {trial.profile: trial} if trial else {}
@@ -169,9 +173,9 @@ class Units:
         self._written = {name: written for name, written in self._written.items() if name in wanted}
         self._written |= {name: inputs(name) for name in {*outdated} - unwritten - foreign}
         if configuration.host:
-            for name in {*self._lasting.profiles(), *self._store.units()} - wanted.keys():
+            for name in {*self._own(self._lasting), *self._store.units()} - wanted.keys():
                 self._retire(name, put(self._lasting, name, None))
-        for name in self._trials.profiles():
+        for name in self._own(self._trials):
             is_only_copy = name in unwritten and self.installed(name) == wanted[name]
             if not is_only_copy and name not in on_trial:
                 put(self._trials, name, None)
@@ -193,7 +197,7 @@ class Units:
             unit, file = self._systemd.details(quadlet.unit_name(name)), self._lasting.file(name)
             if self._lasting.read(name) != self._render(wanted[name], neighbours, at_boot):
                 message, fix = f"{file} was changed or removed.", f"{systemctl} restart hostagent"
-            elif unit.load_state != "loaded" or unit.source_path != str(file):
+            elif not unit.is_loaded_from(file):
                 message = f"systemd doesn't take model@{name} from {file}; it is {unit.load_state}."
                 fix = (
                     f"{systemctl} unmask model@{name}; {systemctl} daemon-reload; "
@@ -208,6 +212,9 @@ class Units:
             if self._needs_reload:
                 self._systemd.reload()
                 self._needs_reload = False
+
+    def _own(self, folder: UnitFolder) -> list[str]:
+        return list(filter(self._locations.owns, folder.profiles()))
 
     def _outlives_undo(self, revision: Revision) -> bool:
         """If an undo couldn't stop it, only its file on trial says which revision runs."""

@@ -8,8 +8,10 @@ from typing import Any
 
 import structlog
 
+from hostagent.agent.backoff import Backoff
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import as_failure
+from hostagent.agent.rehearsal.running import clear_leftovers
 from hostagent.agent.switch import retention
 from hostagent.agent.switch.lock import HostLock
 from hostagent.agent.switch.mending import Mender
@@ -39,7 +41,7 @@ class Upkeep:
     ) -> None:
         """It takes no turn of its own, so `lock` is unused, and it never makes a client wait."""
         self._parts, self._operations, self._wanted, self._clock = parts, operations, wanted, clock
-        self._mender = Mender(operations, spawn)
+        self._mender, self._backoff = Mender(operations, spawn), Backoff(parts)
         self._metrics: tuple[Metrics, Any] | None = None
         self._seen: object = None
         self._tidy_at = self._mend_at = math.inf
@@ -71,12 +73,16 @@ class Upkeep:
             parts.units.sync,
             parts.units.reload,
             parts.gateways.settle,
+            self._backoff.settle,
+            lambda: clear_leftovers(parts),
             self._serve_metrics,
         ]
         successes = [_attempted(chore) for chore in chores]
         if has_lock:
             has_lock.set()
-        return all(successes) and not (parts.units.findings or parts.gateways.findings)
+        return all(successes) and not (
+            parts.units.findings or parts.gateways.findings or self._backoff.is_pausing
+        )
 
     def _mend(self) -> None:
         self._mend_at = self._clock() + RETRY_INTERVAL_S

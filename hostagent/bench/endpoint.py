@@ -5,6 +5,7 @@ import http.client
 import json
 import math
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -52,6 +53,7 @@ class Endpoint:
     """Raises to end the work early."""
     deadline: float | None = None
     """On the monotonic clock. A request that is still running then is cut off."""
+    checks_tls: bool = True
 
     def __post_init__(self) -> None:
         with contextlib.suppress(ValueError):
@@ -168,8 +170,11 @@ class Endpoint:
         """Whatever goes wrong while the caller reads the answer is this request's failure too."""
         self.check()
         parts = urlsplit(self.url)
-        kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        connection = kind(parts.netloc, timeout=timeout_s or (SILENCE_S if body else 30))
+        timeout_s = timeout_s or (SILENCE_S if body else 30)
+        connection = http.client.HTTPConnection(parts.netloc, timeout=timeout_s)
+        if parts.scheme == "https":
+            context = None if self.checks_tls else ssl._create_unverified_context()
+            connection = http.client.HTTPSConnection(parts.netloc, timeout=timeout_s, context=context)
         headers = {"Content-Type": "application/json"}
         if self.api_key:
             headers["Authorization"] = f"Bearer {self.api_key}"

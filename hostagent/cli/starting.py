@@ -1,7 +1,7 @@
 """Commands for getting in: a first configuration, an import, and a look at the host."""
 
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import click
@@ -93,7 +93,13 @@ def import_(
     flag_value="",
     help="Also write a bundle for a bug report, without secrets.  [default: hostagent-report-<time>.tar.gz]",
 )
-def doctor(session: Session, report: str | None) -> None:
+@click.option(
+    "--try",
+    "tries",
+    is_flag=True,
+    help="Also switch and roll back a throwaway unit, on a spare port. It leaves your models alone.",
+)
+def doctor(session: Session, report: str | None, tries: bool = False) -> None:
     """Check this host, and say how to fix what is wrong."""
     from hostagent.doctor import bundle
     from hostagent.doctor.checks import Checkup
@@ -119,6 +125,9 @@ def doctor(session: Session, report: str | None) -> None:
         locations, sorted(images), configuration.host.hub_cache if configuration.host else None
     )
     checks = Checkup(locations, seen, configuration, daemon).results()
+    stages = None
+    if tries:
+        stages, checks["a trial run"] = _rehearse(session, has_selinux=seen.selinux is not None)
     findings = [finding for found in checks.values() for finding in found]
     result: Json = {
         "versions": {
@@ -131,6 +140,7 @@ def doctor(session: Session, report: str | None) -> None:
         },
         "checks": [{"name": name, "findings": list(map(asdict, found))} for name, found in checks.items()],
         "findings": list(map(asdict, findings)),
+        "try": stages,
         "report": None
         if report is None
         else report or time.strftime("hostagent-report-%Y%m%d-%H%M%S.tar.gz"),
@@ -141,6 +151,21 @@ def doctor(session: Session, report: str | None) -> None:
         files = {"doctor.json": result, "daemon.log": survey.daemon_log(locations), **parts}
         bundle.write(Path(result["report"]), configuration, files, Podman(locations).secret)
     session.finish(result, _show_checks, Exit.FAILED if has_error(findings) else Exit.DONE)
+
+
+def _rehearse(session: Session, has_selinux: bool) -> tuple[list[Json], list[Finding]]:
+    from hostagent.cli.follow import follow
+    from hostagent.host import selinux
+
+    began = time.time()
+    try:
+        result = follow(session.client, "try", {}, "stages", shows_findings=False)
+    except Failure as error:
+        return [], [replace(finding, severity="error") for finding in error.findings]
+    findings = [Finding(**finding) for finding in result["findings"]]
+    if failed := next((stage["name"] for stage in result["stages"] if not stage["passed"]), None):
+        findings.insert(0, Finding("try-failed", f"This failed first: {failed}.", ""))
+    return result["stages"], findings + (selinux.denials_since(began, bool(failed)) if has_selinux else [])
 
 
 def _show_written(files: list[str], next_command: str) -> None:

@@ -11,8 +11,9 @@ from typing import Any
 from hostagent.base.sizes import GIB, format_bytes
 from hostagent.config.folder import Configuration
 from hostagent.findings import Finding
-from hostagent.host import ports
+from hostagent.host import firewall, journal, ports
 from hostagent.host.gpu import cdi
+from hostagent.host.podman import DOWNLOAD_FOLDER_FIX, GPU_IMAGE_BYTES
 from hostagent.host.survey import Survey
 from hostagent.locations import Locations
 from hostagent.revision import socket_address
@@ -44,7 +45,7 @@ class Checkup:
             "Podman": self._podman,
             "Quadlet": self._quadlet,
             "NVIDIA driver": self._driver,
-            "CDI files": lambda: cdi.problems(self._gpus, self.cdi_folders),
+            "CDI files": self._cdi,
             "CUDA in images": self._cuda,
             "SELinux": self._selinux,
             **({} if self.locations.is_system else {"user services": self._user}),
@@ -111,6 +112,11 @@ class Checkup:
         for index in reading.lost:
             yield Finding("gpu-lost", f"GPU {index} has fallen off the bus.", "sudo reboot")
 
+    def _cdi(self) -> Iterator[Finding]:
+        yield from cdi.problems(self._gpus, self.cdi_folders)
+        if not self.survey.refreshes_cdi:
+            yield from cdi.lost_at_reboot(self._gpus, self.cdi_folders)
+
     def _cuda(self) -> Iterator[Finding]:
         if not (driver := self.survey.reading.driver):
             return
@@ -154,15 +160,17 @@ class Checkup:
             fix = f"sudo usermod --add-subuids 100000-165535 --add-subgids 100000-165535 {user}"
             yield Finding("no-subordinate-ids", "Rootless Podman needs subordinate IDs.", fix)
         if not self.survey.can_read_journal:
-            message = "Your journal can't be read, so neither can the cause of a failed start."
-            fix = "sudo mkdir -p /var/log/journal && sudo journalctl --flush"
-            yield Finding("journal-unreadable", message, fix, "warning")
+            yield journal.UNREADABLE
 
     def _disk(self) -> Iterator[Finding]:
         for folder, free in self.survey.free_bytes.items():
             if free < (COMFORTABLE_BYTES if self._gpus else GIB):
                 message = f"The disk of {folder} has {format_bytes(free)} free."
                 yield Finding("disk-low", message, "hostagent prune", "error" if free < GIB else "warning")
+        for folder, free in self.survey.download_free_bytes.items():
+            if free < (GPU_IMAGE_BYTES if self._gpus else GIB):
+                message = f"Podman downloads into {folder}, which has only {format_bytes(free)} free."
+                yield Finding("disk-low", message, DOWNLOAD_FOLDER_FIX, "warning")
 
     def _configuration(self) -> Iterator[Finding]:
         yield from self.configuration.findings
@@ -192,15 +200,20 @@ class Checkup:
                 fix = "Change listen or port in host.yaml; `ip address` shows this host's."
                 yield Finding("port-unusable", f"Can't listen on {where}: {error.strerror}.", fix)
             elif holder and not holder.profile:
-                fix = f"hostagent import --save --container {holder.name} && hostagent switch --take-over"
+                fix = "hostagent switch --take-over"
+                if not self.configuration.names:
+                    fix = f"hostagent import --save --container {holder.name} && {fix}"
                 yield Finding(
                     "port-taken", f"{where} is held by the container {holder.name}.", fix, "warning"
                 )
             elif error and not holder:
                 yield Finding("port-taken", f"{where} is in use.", f"sudo ss -ltnp sport = :{port}")
             if self.survey.has_firewalld and not ipaddress.ip_address(address).is_loopback:
-                fix = f"sudo firewall-cmd --permanent --add-port={port}/tcp && sudo firewall-cmd --reload"
-                yield Finding("firewall", f"firewalld may keep other hosts from port {port}.", fix, "info")
+                message = f"firewalld may keep other hosts from port {port}."
+                yield Finding("firewall", message, firewall.opening(port), "info")
+        for name, profile in self.configuration.profiles.items():
+            is_forbidden = self.survey.forbids_publishing and profile.network != "host"
+            yield from firewall.publishing_problems(name, is_forbidden)
 
     def _units(self) -> Iterator[Finding]:
         if isinstance(self.daemon, Finding):

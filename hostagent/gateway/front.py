@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import hmac
 import time
 from collections.abc import AsyncIterator
 
@@ -20,7 +21,7 @@ from hostagent.gateway.names import Wish
 from hostagent.gateway.refusal import Refusal
 from hostagent.gateway.routes import Route, route_of
 from hostagent.gateway.table import Server, Table, Traffic, key_hash
-from hostagent.locations import Locations
+from hostagent.locations import GATEWAY_PING, Locations
 
 BODY_TIMEOUT_S = 120
 HEALTH_S = 10
@@ -48,6 +49,8 @@ class Front:
         try:
             lane = self._lane(self._group)
             table = lane.table
+            if _is_daemon(table, request):
+                return await self._for_daemon(request, lane)
             _require_key(table, request)
             match route := route_of(request.method, request.rel_url.raw_path, table.rules.paths):
                 case Route.WORK | Route.EXTRA:
@@ -128,6 +131,17 @@ class Front:
             return self._ending(web.json_response({"status": "asleep"}))
         raise Refusal(503, "not_running", "No model is answering, and this route doesn't start one.")
 
+    async def _for_daemon(self, request: web.BaseRequest, lane: Lane) -> web.StreamResponse:
+        if request.path == GATEWAY_PING:
+            return web.Response(status=204)
+        if server := lane.serving():
+            with contextlib.suppress(NeverSent):
+                # Not through `_buffer`, which the waiting clients may have filled.
+                answer = await self._forwarder.send(request, await request.read(), server, swaps_key=True)
+                await relay(request, answer, response := web.StreamResponse(status=answer.status))
+                return response
+        raise Refusal(503, "not_running", "The gateway finds no server to pass this to.")
+
     @contextlib.asynccontextmanager
     async def _buffer(self, request: web.BaseRequest, table: Table) -> AsyncIterator[bytearray]:
         """The body, which counts against the limit until its server begins to answer."""
@@ -176,6 +190,11 @@ class Front:
     def _count(self, profile: str, status: str) -> None:
         counts = self._traffic.requests.setdefault(profile, {})
         counts[status] = counts.get(status, 0) + 1
+
+
+def _is_daemon(table: Table, request: web.BaseRequest) -> bool:
+    offered = request.headers.get("Authorization", "").encode(errors="replace")
+    return bool(table.daemon_key) and hmac.compare_digest(offered, f"Bearer {table.daemon_key}".encode())
 
 
 def _require_key(table: Table, request: web.BaseRequest) -> None:

@@ -49,6 +49,8 @@ class Table:
     needs_key: bool
     key_hashes: frozenset[str]
     format: int = 1
+    daemon_key: str | None = field(default=None, repr=False)
+    """Takes the daemon's own request past the keys, and past the hold that it has put on clients."""
 
     def may_start(self, profile: str) -> bool:
         is_allowed = self.rules.may_switch or (self.rules.is_on_demand and profile == self.usual)

@@ -6,10 +6,18 @@ import os
 import select
 import subprocess
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from hostagent.findings import Finding, Refused
 from hostagent.runtimes.causes import clean
 from hostagent.runtimes.diagnosis import KEPT_LINES
+
+UNREADABLE = Finding(
+    "journal-unreadable",
+    "Your journal can't be read, so neither can a server's log or the cause of a failed start.",
+    "sudo mkdir -p /var/log/journal && sudo journalctl --flush",
+    "warning",
+)
 
 
 @dataclass(frozen=True)
@@ -20,13 +28,19 @@ class Entry:
 
 class Journal:
     def __init__(self, is_system: bool) -> None:
-        self._command = [
-            "journalctl",
-            "--system" if is_system else "--user",
-            "--quiet",
-            "--all",
-            "--no-pager",
-        ]
+        # Not --user, which finds nothing in a volatile journal, even for those who may read it.
+        self._command = ["journalctl", *["--system"] * is_system, "--quiet", "--all", "--no-pager"]
+        self._unit_option = "--unit" if is_system else "--user-unit"
+
+    def problem(self) -> Finding | None:
+        return None if self._head(["--lines=1"]) else UNREADABLE
+
+    def require_readable(self) -> None:
+        if problem := self.problem():
+            raise Refused(replace(problem, severity="error"))
+
+    def tail(self, unit: str, lines: int) -> str:
+        return "".join(self._head([f"{self._unit_option}={unit}", f"--lines={lines}", "--output=short"]))
 
     def run_log(self, invocation: str) -> list[str]:
         """The end of one run's log, with systemd's own remarks. Nothing where it can't be read."""
@@ -39,7 +53,13 @@ class Journal:
     def last_invocation(self, unit: str) -> str | None:
         fields = "_SYSTEMD_INVOCATION_ID,INVOCATION_ID,USER_INVOCATION_ID"
         for line in self._head(
-            [f"--unit={unit}", "--lines=20", "--reverse", "--output=json", f"--output-fields={fields}"]
+            [
+                f"{self._unit_option}={unit}",
+                "--lines=20",
+                "--reverse",
+                "--output=json",
+                f"--output-fields={fields}",
+            ]
         ):
             entry = json.loads(line)
             # systemd's remarks name the unit's run in a field of their own.
@@ -65,7 +85,7 @@ class Journal:
             *self._command,
             "--output=json",
             "--output-fields=MESSAGE",
-            f"--unit={unit}",
+            f"{self._unit_option}={unit}",
             f"--lines={lines}",
         ]
         with subprocess.Popen(

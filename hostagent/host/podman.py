@@ -12,7 +12,7 @@ from podman import PodmanClient
 from podman.errors import APIError, ImageNotFound, NotFound
 from requests import RequestException
 
-from hostagent.base.sizes import MIB
+from hostagent.base.sizes import GIB, MIB
 from hostagent.findings import Refused
 from hostagent.locations import Locations
 from hostagent.quadlet import PROFILE_LABEL
@@ -22,6 +22,11 @@ TIMEOUT_S = 120
 # Unpacking a large layer reports no progress.
 PULL_SILENCE_S = 1800
 QUERY_TIMEOUT_S = 60
+# The compressed layers of vLLM's image.
+GPU_IMAGE_BYTES = 12 * GIB
+DOWNLOAD_FOLDER_FIX = (
+    'Free some space there, or set image_copy_tmp_dir = "storage" under [engine] in containers.conf.'
+)
 # For code that a model wrote.
 CONFINEMENT = {
     "user": "65534",
@@ -130,6 +135,13 @@ class Podman:
             "image-missing", f"Pulling {reference} left no image.", f"Try `podman pull {reference}`."
         )
 
+    def import_root(self, archive: Path, reference: str) -> None:
+        """Makes an image of a root file system."""
+        with self._explained(f"import {reference}"), archive.open("rb") as content:
+            self._client.api.post(
+                "/images/import", params={"reference": reference}, data=content.read()
+            ).raise_for_status()
+
     def output_of(
         self, image: Image, entrypoint: Sequence[str], args: Sequence[str], is_untrusted: bool = False
     ) -> str:
@@ -210,10 +222,19 @@ class Podman:
                 raise Refused.of("secret-missing", f"Podman has no secret {name}.", fix) from error
             return str(response.json().get("SecretData", ""))
 
-    @functools.cached_property
+    @property
     def storage(self) -> Path:
+        return Path(self._store["graphRoot"])
+
+    @property
+    def download_folder(self) -> Path:
+        """A pull keeps its layers here until it has unpacked them."""
+        return Path(self._store["imageCopyTmpDir"])
+
+    @functools.cached_property
+    def _store(self) -> dict[str, Any]:
         with self._explained("describe its storage"):
-            return Path(self._client.system.info()["store"]["graphRoot"])
+            return dict(self._client.system.info()["store"])
 
     def _connect(self, timeout_s: int) -> PodmanClient:
         return PodmanClient(base_url=f"unix://{self._locations.podman_socket}", timeout=timeout_s)
@@ -230,11 +251,17 @@ class Podman:
                 ) from error
             cause = str(error.explanation or error.args[0]).strip().rstrip(".")
             if "no space left" in cause:
-                raise Refused.of("disk-full", f"Can't {action}: {cause}.", "Free some disk space.") from error
-            fix = "Check the name and the network; a private registry needs `podman login`."
-            raise Refused.of(
-                code, f"Can't {action}: {cause}.", fix if code == "image-missing" else "See `podman info`."
-            ) from error
+                is_download = "container_images_" in cause
+                fix = DOWNLOAD_FOLDER_FIX if is_download else "Free some disk space."
+                raise Refused.of("disk-full", f"Can't {action}: {cause}.", fix) from error
+            fix = self._pull_fix() if code == "image-missing" else "See `podman info`."
+            raise Refused.of(code, f"Can't {action}: {cause}.", fix) from error
+
+    def _pull_fix(self) -> str:
+        """Podman's service doesn't see a login shell's credentials, and a reboot would lose them."""
+        sudo, home = ("sudo ", "/root") if self._locations.is_system else ("", "~")
+        login = f"{sudo}podman login --authfile {home}/.config/containers/auth.json REGISTRY"
+        return f"Check the name and the network. For a private registry, run: {login}"
 
 
 def _published(container: dict[str, Any]) -> frozenset[tuple[str, int]]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from hostagent.bench import probes
 from hostagent.bench.endpoint import Endpoint, RequestFailed, metric
 from hostagent.findings import Failure
+from hostagent.locations import GATEWAY_PING
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.base import ActivityMetrics
@@ -55,14 +56,25 @@ class Servers:
 
     def verify(self, revision: Revision, api_key: str | None) -> None:
         """A health check runs no inference, so a model server must also produce something."""
-        if revision.probe == "health":
-            _request(revision, revision.health_path, api_key)
-            return
-        tokens = DRAFT_TOKENS if RUNTIMES[revision.runtime].has_draft(revision.args) else 1
         try:
-            probes.find_task(Endpoint(revision.server_url, api_key), possible_tasks(revision), tokens)
+            self.verify_at(Endpoint(revision.server_url, api_key), revision)
         except RequestFailed as failure:
             raise _no_answer(revision, failure.cause) from failure
+
+    def verify_at(self, endpoint: Endpoint, revision: Revision) -> None:
+        if revision.probe == "health":
+            with endpoint.reading(revision.health_path):
+                endpoint.fetch(revision.health_path, timeout_s=FIRST_TOKEN_TIMEOUT_S)
+        else:
+            tokens = DRAFT_TOKENS if RUNTIMES[revision.runtime].has_draft(revision.args) else 1
+            probes.find_task(endpoint, possible_tasks(revision), tokens)
+
+    def gateway_answers(self, entrance: Endpoint) -> bool:
+        try:
+            entrance.fetch(GATEWAY_PING, timeout_s=HEALTH_TIMEOUT_S)
+        except RequestFailed:
+            return False
+        return True
 
 
 def possible_tasks(revision: Revision) -> tuple[str, ...]:

@@ -7,13 +7,15 @@ import pwd
 import re
 import subprocess
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
 from hostagent.findings import Failure, Finding
+from hostagent.host import firewall
 from hostagent.host.disk import free_bytes
 from hostagent.host.gpu.nvml import Nvml
+from hostagent.host.journal import Journal
 from hostagent.host.podman import ContainerSummary, Podman
 from hostagent.host.unit_files import find_generator
 from hostagent.locations import Locations
@@ -43,16 +45,22 @@ class Survey:
     free_bytes: dict[str, int]
     image_cuda: dict[str, str]
     containers: tuple[ContainerSummary, ...]
+    download_free_bytes: dict[str, int] = field(default_factory=dict)
+    """Where Podman keeps a pull's layers."""
+    refreshes_cdi: bool = True
+    forbids_publishing: bool = False
 
 
 def look(locations: Locations, images: Iterable[str], own_cache: str | None) -> Survey:
     systemctl, user = locations.systemctl.split(), pwd.getpwuid(os.getuid()).pw_name
     hub_cache = Path(own_cache or os.environ.get("HF_HOME") or Path.home() / ".cache/huggingface")
     folders, image_cuda, containers, problem = [locations.state, locations.quadlets, hub_cache], {}, [], None
+    download_folders = []
     try:
         podman = Podman(locations)
         containers = podman.containers()
         folders.append(podman.storage)
+        download_folders.append(podman.download_folder)
         for image in filter(podman.find, images):
             if found := re.search(
                 r"^CUDA_VERSION=(\d+\.\d+)", "\n".join(podman.image_env(image)), re.MULTILINE
@@ -73,23 +81,25 @@ def look(locations: Locations, images: Iterable[str], own_cache: str | None) -> 
         reading=Nvml().read(),
         selinux={"1": "enforcing", "0": "permissive"}.get(_read("/sys/fs/selinux/enforce") or ""),
         containers_may_use_devices=boolean.startswith("1") if boolean else None,
-        has_firewalld=Path("/run/firewalld").exists(),
+        has_firewalld=firewall.RUNNING.exists(),
         is_lingering=Path("/var/lib/systemd/linger", user).exists(),
         has_subordinate_ids=bool(
             _output("getsubids", user)
             or re.search(rf"(?m)^({re.escape(user)}|{os.getuid()}):", _read("/etc/subuid") or "")
         ),
-        can_read_journal=bool(_output("journalctl", "--system" if locations.is_system else "--user", "-qn1")),
+        can_read_journal=Journal(locations.is_system).problem() is None,
         is_daemon_enabled=_output(*systemctl, "is-enabled", "hostagent.service") == "enabled",
         free_bytes=free_bytes(folders),
         image_cuda=image_cuda,
         containers=tuple(containers),
+        download_free_bytes=free_bytes(download_folders),
+        refreshes_cdi=_output("systemctl", "is-enabled", "nvidia-cdi-refresh.service") == "enabled",
+        forbids_publishing=locations.is_system and firewall.forbids_publishing(),
     )
 
 
 def daemon_log(locations: Locations) -> str:
-    scope = "--system" if locations.is_system else "--user"
-    return _output("journalctl", scope, "--quiet", "--unit=hostagent.service", "--lines=1000") or ""
+    return Journal(locations.is_system).tail("hostagent.service", 1000)
 
 
 def _system() -> str:

@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future
 from dataclasses import dataclass
+from pathlib import Path
 
 from hostagent.findings import Failure
 
@@ -46,6 +47,10 @@ class UnitDetails:
     restarts: int
     exit_status: int | None = None
     """Of the last run that has ended."""
+
+    def is_loaded_from(self, file: Path) -> bool:
+        """Quadlet follows the links that lead to its folders, as on a host whose /home is one."""
+        return self.load_state == "loaded" and Path(self.source_path).resolve() == file.resolve()
 
 
 def ended(job: Future[str], deadline_s: float) -> str:

@@ -36,8 +36,9 @@ CONTAINER_CAUSES = (
     Cause(
         "gpu-device-missing",
         r"unresolvable CDI devices|failed to stat CDI host device|cannot stat `[^`]*(nvidia|cuda)",
-        "Write the CDI file again: nvidia-ctk cdi generate --output=/var/run/cdi/nvidia.yaml",
+        "Write the CDI file again. `hostagent doctor` gives the command.",
     ),
+    Cause("port-forbidden", r"StrictForwardPorts enabled", "Set `network: host` in the profile."),
     Cause("port-taken", r"[Aa]ddress already in use", "Find what listens there with `ss -ltnp`."),
     Cause("disk-full", r"[Nn]o space left on device", "Free some disk space."),
     Cause("image-missing", r"\S+: image not known", "Fetch it again with `hostagent pull`."),

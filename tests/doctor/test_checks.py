@@ -89,8 +89,8 @@ def test_a_port_is_fine_only_in_hostagent_s_own_hands(doctor):
         assert doctor({"ports": [doctor.port], "findings": []}) == []
         assert "ss -ltnp" in doctor()[0].fix
         assert (
-            "--container old"
-            in doctor(containers=(ContainerSummary("old", None, {doctor.port}, "1"),))[0].fix
+            doctor(containers=(ContainerSummary("old", None, {doctor.port}, "1"),))[0].fix
+            == "hostagent switch --take-over"
         )
 
 

@@ -32,6 +32,17 @@ def vllm(fraction, **settings):
     }
 
 
+def cuda_cdi(machine, has_devices):
+    """A CDI file that brings CUDA's library under its versioned name, as NVIDIA's does."""
+    machine.write("/srv/libcuda.so", nvml.cuda_library().read_bytes())
+    library = {"hostPath": "/srv/libcuda.so", "containerPath": "/usr/lib64/libcuda.so.580.65.06"}
+    devices = [{"path": "/dev/nvidiactl", "hostPath": "/dev/null"}] * has_devices
+    return {
+        **CDI,
+        "containerEdits": {"mounts": [{**library, "options": ["ro", "bind"]}], "deviceNodes": devices},
+    }
+
+
 def install_gpu(operator):
     write = operator.machine.write
     write(f"/usr/lib/x86_64-linux-gnu/{nvml.NAME}", nvml.library().read_bytes())

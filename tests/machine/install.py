@@ -28,10 +28,14 @@ def copy_packages(machine, release=1):
             machine.write(f"/srv/rpms/{file.name}", file.read_bytes())
 
 
-def install_package(machine):
-    copy_packages(machine)
+def copy_model(machine):
     with tempfile.TemporaryDirectory() as folder:
         machine.write("/srv/models/tiny.gguf", write_tiny(Path(folder, "tiny.gguf")).read_bytes())
+
+
+def install_package(machine):
+    copy_packages(machine)
+    copy_model(machine)
     machine.run(f"{machine.package_installer} /srv/rpms/*.rpm; sync", timeout_s=900)
 
 

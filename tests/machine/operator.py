@@ -11,6 +11,13 @@ import yaml
 from tests.machine.disk import USER
 from tests.machine.images import LLAMA_IMAGE, PYTHON_IMAGE
 
+HAND_SCRIPT = f"""#!/bin/bash
+MODELS=/srv/models
+podman rm -f handmade
+podman run -d --name handmade --network host -v $MODELS:/models:ro,z -e LLAMA_API_KEY= \\
+    {LLAMA_IMAGE} -m /models/tiny.gguf -c 512 -np 1 --alias by-hand --port 8000
+"""
+
 
 def llama(name, model="tiny", **settings):
     base = {"runtime": "llamacpp", "image": LLAMA_IMAGE, "model": f"/srv/models/{model}.gguf"}

@@ -66,3 +66,14 @@ def python_tool(requirement, *options):
         )
 
     return cached(re.match(r"[\w-]+", requirement)[0], [requirement, sys.version], build)
+
+
+def systemd_252():
+    """RHEL 9's version, from Debian 12. It is only unpacked, and nothing of it is ever booted."""
+
+    def build(folder):
+        keyring = "--keyring=/usr/share/keyrings/debian-archive-keyring.gpg"
+        unpack_only = ["--mode=chrootless", "--variant=extract", "--include=systemd"]
+        subprocess.run(["mmdebstrap", "--quiet", *unpack_only, keyring, "bookworm", folder], check=True)
+
+    return cached("systemd", ["252"], build)

@@ -26,6 +26,9 @@ def free_port():
 class Reachable:
     """What a machine with an `ssh_command` can do."""
 
+    for_usr = ""
+    """Comes before a command that writes under /usr."""
+
     def run(self, script, check=True, stdin=b"", timeout_s=300):
         result = subprocess.run(self.ssh_command(script), input=stdin, capture_output=True, timeout=timeout_s)
         result.stdout, result.stderr = (
@@ -37,7 +40,8 @@ class Reachable:
 
     def write(self, path, content, mode="644"):
         data = content.encode() if isinstance(content, str) else content
-        self.run(f"install -D -m {mode} /dev/stdin {shlex.quote(str(path))}", stdin=data)
+        prefix = self.for_usr if str(path).startswith("/usr/") else ""
+        self.run(f"{prefix} install -D -m {mode} /dev/stdin {shlex.quote(str(path))}", stdin=data)
 
     def read(self, path):
         return subprocess.run(self.ssh_command(f"cat {path}"), capture_output=True, check=True).stdout
@@ -57,8 +61,9 @@ class Reachable:
 
 
 class Machine(Reachable):
+    for_usr = "with-writable-usr"
     # Debian's packages aren't in rpm's database.
-    package_installer = "with-writable-usr rpm --upgrade --nodeps"
+    package_installer = f"{for_usr} rpm --upgrade --nodeps"
 
     def __init__(self, disk_folder, keep_changes=False, memory="4G"):
         # Emulating two CPUs, QEMU 7.2 now and then trips the kernel as it patches its own code. So only the

@@ -62,7 +62,7 @@ class NativeHost(SimulatedHost):
         self.tidy()
         # The test holds the port in systemd's place.
         self._stack.enter_context(mock.patch("hostagent.host.ports.bind_error", lambda *_: None))
-        self._open = lambda: self._stack.enter_context(gateway_process("main", self.port))
+        self._stack.enter_context(gateway_process("main", self.port))
 
     def use(self, tag, image):
         """Makes the tag name this image, here and in the registry."""
@@ -75,8 +75,6 @@ class NativeHost(SimulatedHost):
     def serve(self, name, settings):
         result = self.switch(name, settings)
         assert result["outcome"] in ("done", "unchanged"), (result["findings"], self.log(name)[-40:])
-        if opening := vars(self).pop("_open", None):
-            opening()
         return self.parts.store.find_revision(result["revision"])
 
     def log(self, name):

@@ -58,7 +58,7 @@ class Systemd(standins.Systemd):
         if unit.endswith(".socket") or unit in self.running:
             return super().start(unit)
         text = self.loaded[unit][1]
-        for rival in (unit, *re.findall(r"Conflicts=(.*)", text)):
+        for rival in (unit, *re.findall(r"Conflicts=(model.*)", text)):
             self.stop(rival)
         process, job = self._launch(unit, podman_run(text)), Future()
         threading.Thread(target=self._await_ready, args=(unit, text, process, job), daemon=True).start()

@@ -16,6 +16,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from hostagent.findings import Failure, Refused
+from hostagent.host import journal
 from hostagent.host.server import Silent
 from hostagent.host.unit_state import UnitDetails, UnitState
 from hostagent.quadlet import revision_id, unit_name
@@ -74,6 +75,7 @@ class Systemd:
         self.started_at = 1.0
         self.logs = {}
         self.broken = set()
+        self.is_gateway_broken = False
         self.reloads = 0
         self.starts, self.restarts, self.cpu_used_s = Counter(), Counter(), Counter()
         self.may_load = threading.Event()
@@ -83,7 +85,7 @@ class Systemd:
     def reload(self):
         self.reloads += 1
         files = (path for folder in self.folders for path in folder.glob("*.container"))
-        self.loaded = {f"{path.stem}.service": (path, path.read_text()) for path in files}
+        self.loaded = {f"{path.stem}.service": (path.resolve(), path.read_text()) for path in files}
 
     def reboot(self):
         for unit in [*self.jobs, *self.running, *self.retrying]:
@@ -107,7 +109,7 @@ class Systemd:
             named_by = [
                 other for other, (_, theirs) in self.loaded.items() if f"Conflicts={unit}\n" in theirs
             ]
-            for rival in (*re.findall(r"Conflicts=(.*)", text), *named_by):
+            for rival in (*re.findall(r"Conflicts=(model.*)", text), *named_by):
                 self._end(rival)
             if unit in self.jobs and not self.jobs[unit].text:
                 self.finish(self.jobs[unit])
@@ -202,8 +204,13 @@ class Systemd:
 
 
 class Journal:
+    require_readable = journal.Journal.require_readable
+
     def __init__(self, systemd):
         self.systemd = systemd
+
+    def problem(self):
+        return None
 
     def run_log(self, invocation):
         return self.systemd.logs.get(invocation.split()[0], [])
@@ -237,6 +244,15 @@ class Servers:
     def is_answering(self, url):
         return any(it.is_running for it in self.podman.containers())
 
+    def gateway_answers(self, entrance):
+        if self.systemd.is_gateway_broken:
+            self.systemd.restarts["hostagent-gateway@main.service"] += 1
+        return not self.systemd.is_gateway_broken
+
+    def verify_at(self, entrance, revision):
+        if not self.is_healthy(revision):
+            raise Failure.of("request-failed", f"{entrance.url} gave no token.", "")
+
     def verify(self, revision, api_key):
         has_key = api_key == self.podman.secrets.get(dict(revision.secrets).get("LLAMA_API_KEY"))
         if not (self.is_healthy(revision) and has_key):
@@ -245,7 +261,7 @@ class Servers:
 
 class Podman:
     def __init__(self, storage):
-        self.storage = storage
+        self.storage = self.download_folder = storage
         self.images = {}
         self.registry = {}
         self.outputs = {}

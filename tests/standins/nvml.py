@@ -1,4 +1,4 @@
-"""Builds the stand-in for NVML. `nvml.c` explains the lines that drive it."""
+"""Builds the stand-ins for NVML and CUDA. `nvml.c` explains the lines that drive the first."""
 
 import subprocess
 from pathlib import Path
@@ -9,10 +9,14 @@ SOURCE = Path(__file__).with_name("nvml.c")
 NAME = "libnvidia-ml.so.1"
 
 
-def library():
+def library(source=SOURCE, name=NAME):
     def build(folder):
         subprocess.run(
-            ["gcc", "-shared", "-fPIC", "-w", f"-Wl,-soname,{NAME}", "-o", folder / NAME, SOURCE], check=True
+            ["gcc", "-shared", "-fPIC", "-w", f"-Wl,-soname,{name}", "-o", folder / name, source], check=True
         )
 
-    return cached("nvml", [SOURCE], build) / NAME
+    return cached(source.stem, [source], build) / name
+
+
+def cuda_library():
+    return library(SOURCE.with_name("cuda.c"), "libcuda.so.1")

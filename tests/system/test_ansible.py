@@ -50,13 +50,14 @@ def ansible(workstation, tmp_path):
 
 
 def test_install_profiles_and_active_check_first_and_a_second_run_changes_nothing(host, ansible):
-    host.run("rpm --erase --nodeps cockpit-hostagent hostagent")
+    # Ansible's dnf knows nothing of a read-only /usr.
+    host.run("mount -o remount,bind,rw /usr; rpm --erase --nodeps cockpit-hostagent hostagent")
     install = {
         "role": "hostagent.host.install",
         "hostagent_rpm": str(next(packages().glob("hostagent-*64.rpm"))),
     }
     assert ansible({"roles": [install]}) == {"system": (3, 0)}
-    host.run("rpm --install --nodeps /srv/rpms/cockpit-hostagent-*")
+    host.run("rpm --install --nodeps /srv/rpms/cockpit-hostagent-*; mount -o remount,bind,ro /usr")
 
     tasks = [
         {"hostagent.host.profiles": {"files": {"laid": llama("laid")}}},

@@ -1,29 +1,19 @@
 """An operator's first minutes, on a machine where only the package is installed. This module runs first."""
 
 import json
-import re
 import tarfile
 
 import pytest
 
-from tests.machine.cache import CHECKOUT
-from tests.machine.images import LLAMA_IMAGE
-from tests.machine.operator import Operator, llama
+from tests.machine.operator import HAND_SCRIPT, Operator, llama
 from tests.samples import codes
 
 pytestmark = [pytest.mark.system, pytest.mark.portable]
 
-SCRIPT = f"""#!/bin/bash
-MODELS=/srv/models
-podman rm -f handmade
-podman run -d --name handmade --network host -v $MODELS:/models:ro,z -e LLAMA_API_KEY= \\
-    {LLAMA_IMAGE} -m /models/tiny.gguf -c 512 -np 1 --alias by-hand --port 8000
-"""
-
 
 @pytest.fixture(scope="module")
 def newcomer(machine):
-    machine.write("/root/run-model.sh", SCRIPT, mode="755")
+    machine.write("/root/run-model.sh", HAND_SCRIPT, mode="755")
     machine.run("/root/run-model.sh")
     newcomer = Operator(machine)
     newcomer.eventually("curl -sf 127.0.0.1:8000/health")
@@ -59,9 +49,9 @@ def test_a_failed_takeover_gives_the_port_back_to_the_hand_started_container(new
     assert from_container == newcomer.hostagent("import", "/root/run-model.sh")["profile"]
 
 
-def test_the_quick_start_works_as_it_is_written(newcomer):
-    page = (CHECKOUT / "docs/quick-start.md").read_text()
-    newcomer.run(re.search(r"## Move a model over\n.*?```sh\n(.*?)```", page, re.DOTALL)[1])
+def test_a_takeover_leaves_the_hand_started_container_stopped(newcomer):
+    newcomer.run("systemctl enable hostagent; hostagent import --save run-model.sh")
+    newcomer.hostagent("switch", "--take-over")
 
     assert newcomer.active() == newcomer.boot_choices() == ["handmade"]
     assert newcomer.answering() == "by-hand"

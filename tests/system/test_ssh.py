@@ -70,7 +70,7 @@ def test_another_version_is_named(host, workstation):
         pretend("echo \"Error: No such command 'relay'.\" >&2; exit 2")
         assert codes(workstation.hostagent("--host", "system", "status", exit_code=1)) == ["version-mismatch"]
     finally:
-        host.run("rm /usr/local/bin/hostagent")
+        host.run(f"{host.machine.for_usr} rm /usr/local/bin/hostagent")
 
 
 @pytest.mark.matrix

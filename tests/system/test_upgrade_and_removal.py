@@ -44,7 +44,8 @@ def test_after_removal_and_a_reboot_both_models_answer_and_no_unit_has_failed(ho
     rootless.serving("a")
     # Its gateway goes with the package, and leaves the model on its own port.
     ports = {host: 18000 if host.hostagent("status")["groups"][0]["gateway"] else None, rootless: None}
-    host.run("rpm --erase --nodeps $(rpm -qa '*hostagent'); ! ls /usr/bin/hostagent /usr/lib64/hostagent")
+    host.run(f"{host.machine.for_usr} rpm --erase --nodeps $(rpm -qa '*hostagent')")
+    host.run("! ls /usr/bin/hostagent /usr/lib64/hostagent")
     assert [each.answering(port) for each, port in ports.items()] == ["a", "a"]
     host.machine.reboot()
 

@@ -16,6 +16,7 @@ from hostagent.agent.gateway_control.on_demand import OnDemand, StartRequest
 from hostagent.agent.gateway_control.publisher import share
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Event, Progress, as_failure
+from hostagent.agent.rehearsal.running import rehearse
 from hostagent.agent.switch.operations import Operations, Request, RollbackRequest, SwitchRequest, report
 from hostagent.agent.switch.resolve import Resolver
 from hostagent.agent.upgrade.operations import BenchRequest, QualityRequest, UpgradeRequest, Upgrades
@@ -28,7 +29,7 @@ from hostagent.quadlet import unit_name
 from hostagent.revision import rebuild
 
 Action = Callable[[Any, str, Progress], Mapping[str, Any]]
-WITHOUT_DRY_RUN = ("pull", "bench", "quality", "cancel")
+WITHOUT_DRY_RUN = ("pull", "bench", "quality", "cancel", "try")
 
 
 def control_server(listener: socket.socket, operations: Operations, on_change: Callable[[], None]) -> Server:
@@ -108,6 +109,7 @@ class _Questions:
 
     def _logs(self, call: Call) -> Answer:
         unit = unit_name(self._profile_to_read(call))
+        self._parts.journal.require_readable()
         entries = self._parts.journal.entries(unit, call.count("lines", 100), "follow" in call.query)
         return ({"event": "line", **asdict(entry)} if entry else None for entry in entries)
 
@@ -131,6 +133,7 @@ class _Changes:
             "quality": (QualityRequest, upgrades.quality),
             "upgrade": (UpgradeRequest, upgrades.upgrade),
             "prune": (Request, upgrades.prune),
+            "try": (Request, functools.partial(rehearse, parts)),
         }
         return {
             **{

@@ -189,6 +189,7 @@ def profile_to_read(parts: Parts, name: str | None, group: str) -> str:
 def diagnosis(parts: Parts, name: str) -> dict[str, Any]:
     """Of a profile's last run."""
     unit = unit_name(name)
+    parts.journal.require_readable()
     if (invocation := parts.systemd.details(unit).invocation or parts.journal.last_invocation(unit)) is None:
         raise Invalid.of("no-log", f"The journal has no run of {name}.", f"Start it: hostagent switch {name}")
     head, tail = parts.journal.start_log(invocation), parts.journal.run_log(invocation)

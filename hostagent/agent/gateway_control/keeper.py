@@ -65,6 +65,7 @@ class Gateways:
             if front:
                 self._secure(self._parts.host(), group)
                 self.units(group).open(front)
+                self._renew(group)
             else:
                 self.units(group).close()
 
@@ -103,17 +104,24 @@ class Gateways:
             self._secure(host, group)
         units.open(front)
         units.start_at_boot(not committed or committed.front is not None)
-        traffic, table = self.door(group).traffic(), self.door(group).table()
-        if traffic and traffic.installed_ns != installed_ns() and group not in self._renewed:
-            self._renewed.add(group)
-            self._parts.systemd.reload_unit(units.service)
-        if table and table.needs_key and not table.key_hashes:
+        self._renew(group)
+        yield from self.locked_out(group)
+
+    def locked_out(self, group: str) -> Iterator[Finding]:
+        if (table := self.door(group).table()) and table.needs_key and not table.key_hashes:
             message = (
                 f"The gateway of {group} asks for a key, and there is none, so it refuses every request."
             )
             yield Finding(
                 "no-keys", message, "Run `hostagent key create NAME`, or set gateway.keys to off.", "warning"
             )
+
+    def _renew(self, group: str) -> None:
+        """A gateway that runs an earlier release's code hands over to a successor."""
+        traffic = self.door(group).traffic()
+        if traffic and traffic.installed_ns != installed_ns() and group not in self._renewed:
+            self._renewed.add(group)
+            self._parts.systemd.reload_unit(self.units(group).service)
 
     def _secure(self, host: Host, group: str) -> None:
         if settings := host.gateway_of(group):

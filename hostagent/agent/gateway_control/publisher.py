@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import grp
 import os
+import secrets
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -101,6 +102,7 @@ class Publisher:
         had_keys = bool(earlier and earlier.needs_key and store.has_lost_essentials())
         usual = self._usual_profile(configuration.host, group, rules)
         table = tables.table(group, is_exposed or had_keys, rules, servers, usual, store.client_keys())
+        table = replace(table, daemon_key=(earlier and earlier.daemon_key) or secrets.token_urlsafe(32))
         if table == earlier:
             return
         try:

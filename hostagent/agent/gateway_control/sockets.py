@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,7 +30,8 @@ class GatewayUnits:
     def groups(locations: Locations) -> set[str]:
         """Those that have a drop-in."""
         drop_ins = locations.own_units.glob(f"{PREFIX}?*.socket.d/hostagent.conf")
-        return {file.parent.name.removeprefix(PREFIX).removesuffix(".socket.d") for file in drop_ins}
+        groups = (file.parent.name.removeprefix(PREFIX).removesuffix(".socket.d") for file in drop_ins)
+        return set(filter(locations.owns, groups))
 
     @property
     def is_installed(self) -> bool:
@@ -96,4 +98,7 @@ class GatewayUnits:
             replace_file(self._drop_in(unit), text.encode())
         else:
             self._drop_in(unit).unlink(missing_ok=True)
+            # The operator may have drop-ins of their own there.
+            with contextlib.suppress(OSError):
+                self._drop_in(unit).parent.rmdir()
         self._systemd.reload()

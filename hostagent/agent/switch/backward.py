@@ -7,6 +7,7 @@ to do, and may run any number of times.
 from typing import Protocol
 
 from hostagent.agent import uses
+from hostagent.agent.gateway_control import reaching
 from hostagent.agent.gateway_control.keeper import UsesGateways
 from hostagent.agent.switch import handover, starting, takeover
 from hostagent.agent.switch.attempt import Attempt
@@ -22,7 +23,7 @@ class Stopping(handover.Uses, uses.ModelUnits, Protocol): ...
 class Units(uses.ModelUnits, UsesGateways, Protocol): ...
 
 
-class Restoring(takeover.Uses, uses.State, uses.Logs, UsesGateways, Protocol): ...
+class Restoring(takeover.Uses, uses.State, reaching.Uses, Protocol): ...
 
 
 def stop_new(attempt: Attempt, parts: Stopping) -> None:
@@ -88,6 +89,10 @@ def _restore_revision(attempt: Attempt, parts: Restoring, previous: Revision) ->
         starting.explain(attempt, parts)
         starting.require_started(attempt, parts, previous, attempt.while_undoing(await_start))
     attempt.while_undoing(lambda: _ask(parts, previous))
+    if previous.front:
+        with attempt.incidentally("update the gateway"):
+            parts.gateways.publish()
+        attempt.while_undoing(lambda: reaching.await_gateway(parts, previous))
 
 
 def _ask(parts: uses.ModelServers, revision: Revision) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from hostagent.agent import uses
+from hostagent.agent.gateway_control import reaching
 from hostagent.agent.gateway_control.keeper import UsesGateways
 from hostagent.agent.progress import as_failure
 from hostagent.agent.switch import handover, preflight, starting, takeover
@@ -24,13 +25,10 @@ class Units(uses.State, uses.ModelUnits, UsesGateways, Protocol): ...
 class Installing(Units, uses.Settings, Protocol): ...
 
 
-class Servers(Installing, uses.ModelServers, uses.Gpus, Protocol): ...
+class Servers(reaching.Uses, uses.State, uses.Gpus, Protocol): ...
 
 
 class Stopping(takeover.Uses, UsesGateways, Protocol): ...
-
-
-class Enforcing(Servers, uses.Logs, Protocol): ...
 
 
 def resolve(attempt: Attempt, parts: Servers) -> None:
@@ -51,6 +49,9 @@ def resolve(attempt: Attempt, parts: Servers) -> None:
     if target and not _answers(attempt, parts, target):
         attempt.is_old_hung = True
     elif target == parts.store.committed().get(attempt.record.group):
+        if target and target.front:
+            parts.gateways.arrange(target.group, target.front)
+            _reach(attempt, parts, target)
         raise NothingToDo
 
 
@@ -81,12 +82,16 @@ def await_turn(attempt: Attempt, parts: uses.ModelUnits) -> None:
             time.sleep(TURN_POLL_S)
 
 
-def stage_unit(attempt: Attempt, parts: Units) -> None:
+def stage_unit(attempt: Attempt, parts: Servers) -> None:
     if attempt.target:
         attempt.begin("Preparing the unit")
         parts.units.stage(attempt.target)
         if attempt.target.front:
             parts.gateways.publish()
+        if attempt.previous and attempt.previous.front == attempt.target.front is not None:
+            # A gateway that is dead already is no reason to stop the old server.
+            parts.gateways.arrange(attempt.target.group, attempt.target.front)
+            reaching.await_gateway(parts, attempt.target, attempt.progress.check)
 
 
 def drain(attempt: Attempt, parts: uses.ModelUnits) -> None:
@@ -121,20 +126,24 @@ def await_memory(attempt: Attempt, parts: uses.ModelUnits) -> None:
             attempt.report(replace(held, severity="warning"))
 
 
-def start_new(attempt: Attempt, parts: Units) -> None:
+def start_new(attempt: Attempt, parts: Servers) -> None:
     if target := attempt.target:
         is_fresh = parts.units.state(target.profile).is_idle
         attempt.begin(f"Starting {target.profile}", parts.store.last_start_s(target.profile))
         attempt.starting_since = time.monotonic() if is_fresh else None
         parts.gateways.arrange(target.group, target.front)
         attempt.is_new_on_gpus = bool(target.gpus)
-        starting.require_started(attempt, parts, target, attempt.progress.run(starting.begin(parts, target)))
+        await_start = starting.begin(parts, target)
+        reaching.await_gateway(parts, target, attempt.progress.check)
+        starting.require_started(attempt, parts, target, attempt.progress.run(await_start))
 
 
 def verify_new(attempt: Attempt, parts: Servers) -> None:
     if target := attempt.target:
         attempt.begin("Asking for an answer")
         attempt.progress.run(lambda: parts.servers.verify(target, parts.api_key(target)))
+        if target.front:
+            _reach(attempt, parts, target)
         if target.gpus and handover.is_off_its_gpus(target, parts.nvml.read()):
             finding = on_cpu(f"{target.profile} answers, but isn't using its GPU.")
             attempt.report(replace(finding, severity="warning", profile=target.profile))
@@ -180,7 +189,7 @@ def install(attempt: Attempt, parts: Installing) -> None:
         attempt.report(takeover.warning_about_stopped_container(parts, record.displaced, attempt.target))
 
 
-def enforce_commit(attempt: Attempt, parts: Enforcing) -> bool:
+def enforce_commit(attempt: Attempt, parts: Servers) -> bool:
     """Whether the target answers. A power cut between the commit and the unit files boots the old choice."""
     target, group = attempt.target, attempt.record.group
     try:
@@ -192,6 +201,7 @@ def enforce_commit(attempt: Attempt, parts: Enforcing) -> bool:
             parts.gateways.arrange(group, target.front)
             starting.require_started(attempt, parts, target, starting.begin(parts, target)())
             parts.servers.verify(target, parts.api_key(target))
+            reaching.verify(parts, target)
     except Exception as error:
         attempt.report(*as_failure(error).findings)
         starting.explain(attempt, parts)
@@ -208,6 +218,13 @@ def _must_stop(attempt: Attempt, parts: uses.ModelUnits) -> bool:
     """A revision that someone started by hand needs only to be verified and committed."""
     previous = attempt.previous
     return attempt.is_old_hung or not (previous and previous == attempt.target and is_up(parts, previous))
+
+
+def _reach(attempt: Attempt, parts: Servers, revision: Revision) -> None:
+    # The table must have the key that this run of the server has started with.
+    parts.gateways.publish()
+    attempt.progress.run(lambda: reaching.verify(parts, revision))
+    attempt.report(*parts.gateways.locked_out(revision.group))
 
 
 def _answers(attempt: Attempt, parts: uses.ModelServers, revision: Revision) -> bool:

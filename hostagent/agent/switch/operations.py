@@ -91,7 +91,10 @@ class Operations:
                 known = resolver.local()
                 if not known.is_pinned:
                     # Better refused before a long download than after it.
-                    preflight.check(parts, known, parts.units.running().get(group), request.force, displaced)
+                    outgoing = parts.units.running().get(group)
+                    for warning in preflight.check(parts, known, outgoing, request.force, displaced):
+                        if warning.code == "disk-low":
+                            progress.finding(warning)
                 return resolver.fetch(known, progress)
 
             record = Switch(

@@ -12,10 +12,10 @@ from hostagent.agent.switch.resolve import lost_weights
 from hostagent.agent.watch import memory_check
 from hostagent.base.sizes import MIB, format_bytes
 from hostagent.findings import Finding, Refused, has_error
-from hostagent.host import ports
+from hostagent.host import firewall, ports
 from hostagent.host.disk import free_bytes
 from hostagent.host.gpu import cdi
-from hostagent.host.podman import ContainerSummary
+from hostagent.host.podman import DOWNLOAD_FOLDER_FIX, GPU_IMAGE_BYTES, ContainerSummary
 from hostagent.revision import Revision, socket_address
 from hostagent.state.records import Displaced
 
@@ -31,7 +31,7 @@ class Uses(memory_check.Uses, uses.Containers, UsesGateways, Protocol):
 def check(
     parts: Uses, target: Revision, outgoing: Revision | None, force: bool, displaced: Displaced | None = None
 ) -> list[Finding]:
-    """Refuses with every problem at once, or gives the warnings. `force` overrides only the memory budget."""
+    """Refuses with every problem at once, or gives the warnings. `force` overrides memory and firewalld."""
     parts.units.require_own_file(target.profile)
     containers = [
         container for container in parts.podman.containers() if not displaced or container.id != displaced.id
@@ -47,6 +47,7 @@ def check(
         *_port(target, free_soon, containers),
         *_container_name(target, outgoing, containers),
         *_disk(parts),
+        *_room_to_pull(parts, target),
         *_volumes(target),
         *_secrets(parts, target),
         *cdi.problems(target.gpus, parts.cdi_folders),
@@ -54,7 +55,7 @@ def check(
         *_rejected_before(parts, target),
         *(
             replace(finding, severity="warning") if force else finding
-            for finding in memory_check.problems(parts, target, displaced)
+            for finding in (*memory_check.problems(parts, target, displaced), *_firewall(parts, target))
         ),
     ]
     findings = [replace(finding, profile=finding.profile or target.profile) for finding in findings]
@@ -113,6 +114,21 @@ def _disk(parts: Uses) -> Iterator[Finding]:
                 f"{folder} has {format_bytes(free)} free, and a switch needs {format_bytes(MIN_FREE_BYTES)}."
             )
             yield Finding("disk-full", message, "Free some space.")
+
+
+def _room_to_pull(parts: Uses, target: Revision) -> Iterator[Finding]:
+    """An image's size isn't known before its pull, so this only warns."""
+    if target.image.id is None and target.gpus:
+        for folder, free in free_bytes([parts.podman.download_folder]).items():
+            if free < GPU_IMAGE_BYTES:
+                message = f"Podman downloads into {folder}, which has only {format_bytes(free)} free."
+                yield Finding("disk-low", message, DOWNLOAD_FOLDER_FIX, "warning")
+
+
+def _firewall(parts: Uses, target: Revision) -> Iterator[Finding]:
+    """The old server couldn't come back either, so this must be known before it is stopped."""
+    publishes = parts.locations.is_system and not target.host_network
+    return firewall.publishing_problems(target.profile, publishes and firewall.forbids_publishing())
 
 
 def _volumes(target: Revision) -> Iterator[Finding]:

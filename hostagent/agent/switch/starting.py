@@ -46,6 +46,9 @@ def explain(attempt: Attempt, parts: uses.Logs) -> None:
         return
     with attempt.incidentally(f"read the log of {run.revision.profile}"):
         runtime, log = RUNTIMES[run.revision.runtime], parts.journal.run_log(run.invocation)
+        if not log and (problem := parts.journal.problem()):
+            attempt.report(problem)
+            return
         for finding in diagnose(log, runtime, run.has_died, bool(run.revision.gpus)).findings:
             attempt.report(replace(_with_exit_status(finding, run.exit_status), profile=run.revision.profile))
 

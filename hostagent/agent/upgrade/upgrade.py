@@ -81,6 +81,9 @@ class Upgrade:
         trials: list[Trial] = []
 
         def prepare() -> Revision:
+            if RUNTIMES[current.runtime].log_marks:
+                # Only its log says which attention backend a server has chosen.
+                parts.journal.require_readable()
             if dropped := list(self._dropped_flags()):
                 raise Refused(*dropped)
             # The transaction checks again, but a baseline takes too long to spend on what can't start.

@@ -21,9 +21,7 @@ def problems(gpus: Sequence[str], folders: Sequence[Path]) -> Iterator[Finding]:
         return
     devices: dict[str, tuple[Path, list[str]]] = {}
     # As in Podman, a later folder outranks an earlier one.
-    for path in (
-        path for folder in folders for path in sorted(folder.glob("*")) if path.suffix in (".yaml", ".json")
-    ):
+    for path in _files(folders):
         try:
             devices |= {name: (path, needs) for name, needs in _devices(path.read_bytes()).items()}
         except (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError):
@@ -31,7 +29,8 @@ def problems(gpus: Sequence[str], folders: Sequence[Path]) -> Iterator[Finding]:
     for gpu in gpus:
         if gpu not in devices:
             known = f" They name: {', '.join(devices)}." if devices else ""
-            fix = f"Check gpus in the profile. {_FIX}{folders[-1]}/nvidia.yaml"
+            # The first folder outlasts a reboot.
+            fix = f"Check gpus in the profile. {_FIX}{folders[0]}/nvidia.yaml"
             yield Finding("gpu-device-missing", f"No CDI file names {KIND}={gpu}.{known}", fix)
             continue
         path, needs = devices[gpu]
@@ -39,6 +38,18 @@ def problems(gpus: Sequence[str], folders: Sequence[Path]) -> Iterator[Finding]:
             message = f"{path} names {gone}, which doesn't exist; the driver may have changed."
             yield Finding("cdi-stale", message, f"{_FIX}{path}")
             return
+
+
+def lost_at_reboot(gpus: Sequence[str], folders: Sequence[Path]) -> Iterator[Finding]:
+    """For a host where no service writes the file at boot."""
+    if not any(problems(gpus, folders)) and any(problems(gpus, folders[:1])):
+        message = f"The CDI file is in {folders[-1]}, and nothing writes it again after a reboot."
+        yield Finding("cdi-volatile", message, f"{_FIX}{folders[0]}/nvidia.yaml", "warning")
+
+
+def _files(folders: Sequence[Path]) -> Iterator[Path]:
+    paths = (path for folder in folders for path in sorted(folder.glob("*")))
+    return (path for path in paths if path.suffix in (".yaml", ".json"))
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,0 +1,34 @@
+"""What SELinux has denied, from the audit log."""
+
+import re
+import subprocess
+
+from hostagent.findings import Finding
+
+COMMAND = ["ausearch", "--input-logs", "--raw", "--message", "avc,user_avc", "--start", "recent"]
+MOST_SHOWN = 3
+_DENIAL = re.compile(r"audit\((?P<time>[\d.]+):\d+\).*avc: +denied +(?P<what>.*)")
+# Of all that is denied on a host, these words mark what concerns a unit, a container or their files.
+_OURS = re.compile(r"hostagent|container|podman|conmon|crun|netavark|nvidia|:init_t:")
+
+
+def denials_since(began: float, has_failed: bool) -> list[Finding]:
+    try:
+        search = subprocess.run(COMMAND, capture_output=True, text=True, errors="replace", timeout=60)
+        # It also exits with 1 when nothing was denied, but then says nothing else.
+        is_read = not search.returncode or search.stderr.strip() in ("", "<no matches>")
+    except (OSError, subprocess.TimeoutExpired):
+        is_read = False
+    if is_read:
+        return denials_in(search.stdout, began)
+    message = "The audit log can't be read, so SELinux may be the cause."
+    return [Finding("selinux-denied", message, "sudo ausearch -m avc -ts recent", "info")] * has_failed
+
+
+def denials_in(audit_log: str, began: float) -> list[Finding]:
+    denials = (found for found in _DENIAL.finditer(audit_log) if float(found["time"]) >= began)
+    texts = (" ".join(re.sub(r"\b(pid|ino|dev)=\S+", "", found["what"]).split()) for found in denials)
+    # What was really blocked comes before what a permissive domain only logged.
+    ours = sorted(dict.fromkeys(filter(_OURS.search, texts)), key=lambda text: "permissive=1" in text)
+    fix = "Have it explained: sudo ausearch -m avc -ts recent | audit2why"
+    return [Finding("selinux-denied", f"SELinux denied {text}", fix, "warning") for text in ours[:MOST_SHOWN]]
