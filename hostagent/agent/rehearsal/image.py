@@ -30,4 +30,5 @@ def _output(*command: str) -> str:
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     except (OSError, subprocess.SubprocessError) as error:
-        raise Failure.of("try-failed", f"Can't make the throwaway image: {error}", "") from error
+        message = f"Can't make the throwaway image: {error}"
+        raise Failure.of("try-failed", message, "Check that ldd and Python run on this host.") from error

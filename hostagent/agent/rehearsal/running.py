@@ -108,7 +108,8 @@ class _Rehearsal:
         # As a client would ask, with nothing of the daemon's.
         answer = Endpoint(str(result.get("url")), checks_tls=False).fetch("/health").decode(errors="replace")
         if answer != profile:
-            raise Failure.of("try-failed", f"{answer[:80]} answers in the place of {profile}.", "")
+            message = f"{answer[:80]} answers in the place of {profile}."
+            raise Failure.of("try-failed", message, "Please report it, with `hostagent doctor --report`.")
 
 
 def _causes(findings: list[Finding]) -> Iterator[Finding]:
