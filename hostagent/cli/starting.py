@@ -40,6 +40,7 @@ def init(session: Session, example: str | None) -> None:
 )
 @click.option("--container", metavar="NAME", help="Read a container of this host's Podman.")
 @click.option("--pick", metavar="NAME", help="Which server, where the file has several.")
+@click.option("--all", "takes_all", is_flag=True, help="Make a profile of each server in the file.")
 @click.option("--set", "variables", metavar="NAME=VALUE", multiple=True, help="Give a variable its value.")
 @click.option(
     "--save", is_flag=True, help="Also write it to the configuration, with a host.yaml if there is none."
@@ -53,6 +54,7 @@ def import_(
     variables: tuple[str, ...],
     save: bool,
     name: str | None,
+    takes_all: bool = False,
 ) -> None:
     """Turn the way that you start a server today into a profile.
 
@@ -66,23 +68,35 @@ def import_(
         raise click.UsageError("Give a FILE, - for standard input, or --container.")
     if any("=" not in variable for variable in variables):
         raise click.UsageError("Write --set as NAME=VALUE.")
-    if container:
-        launch, origin = importer.of_container(session.locations, container)
+    if takes_all and (container or pick or name):
+        raise click.UsageError("--all takes a FILE, and neither --pick nor --name.")
+    given, folder = dict(variable.partition("=")[::2] for variable in variables), session.locations.config
+    if takes_all:
+        profiles = importer.run_all(*importer.all_of_file(str(source), given), folder, save)
+    elif container:
+        profiles = [importer.run(*importer.of_container(session.locations, container), folder, name, save)]
     else:
-        launch, origin = importer.of_file(
-            str(source), pick, dict(variable.partition("=")[::2] for variable in variables)
-        )
-    imported = importer.run(launch, origin, session.locations.config, name, save)
+        profiles = [importer.run(*importer.of_file(str(source), pick, given), folder, name, save)]
+    findings = [finding for imported in profiles for finding in imported.findings]
+    written = [file for imported in profiles for file in imported.written]
 
-    def show(result: Json) -> None:
-        click.echo(imported.profile, nl=False)
-        text.show_findings(result["findings"], to_errors=True)
-        if imported.written:
-            _show_written(result["written"], f"hostagent switch {imported.name}")
+    def show(_: Json) -> None:
+        for imported in profiles:
+            click.echo(f"--- # {imported.name}.yaml\n" * takes_all + imported.profile, nl=False)
+            text.show_findings(list(map(asdict, imported.findings)), to_errors=True)
+        if written:
+            _show_written(written, f"hostagent switch {profiles[0].name}")
         elif save:
             text.say("Nothing was saved.")
 
-    session.finish(asdict(imported), show, Exit.FAILED if has_error(imported.findings) else Exit.DONE)
+    every = {
+        "profiles": list(map(asdict, profiles)),
+        "findings": list(map(asdict, findings)),
+        "written": written,
+    }
+    session.finish(
+        every if takes_all else asdict(profiles[0]), show, Exit.FAILED if has_error(findings) else Exit.DONE
+    )
 
 
 @command(is_local=True)

@@ -1,11 +1,13 @@
 """The services of a Compose file."""
 
+import contextlib
 import shlex
 from collections.abc import Iterator
 from typing import Any
 
 from hostagent.config.document import Blank
-from hostagent.importing.launch import Launch, Option, left_out
+from hostagent.findings import Invalid
+from hostagent.importing.launch import Launch, Option, left_out, noted
 from hostagent.importing.shell import Shell
 
 RENAMED = {
@@ -17,7 +19,27 @@ RENAMED = {
 
 
 def launches(document: dict[str, Any], shell: Shell) -> list[Launch]:
-    return [_launch(name, _interpolated(service, shell)) for name, service in document["services"].items()]
+    found = []
+    for name, service in document["services"].items():
+        found.append(launch := _launch(name, _interpolated(_extended(service, document["services"]), shell)))
+        launch.findings += map(left_out, shell.take_doubts())
+    return found
+
+
+def _extended(service: dict[str, Any], services: dict[str, Any]) -> dict[str, Any]:
+    """With the settings of the service that it extends, if that is in the same file."""
+    base = service.get("extends")
+    name = base.get("service") if isinstance(base, dict) and "file" not in base else base
+    if not isinstance(name, str):
+        return service
+    merged = dict(_extended(services[name], services))
+    for key, value in service.items():
+        adds = type(merged.get(key)) is type(value) and key not in ("command", "entrypoint")
+        if adds and isinstance(value, list | dict):
+            value = merged[key] + value if isinstance(value, list) else merged[key] | value
+        merged[key] = value
+    del merged["extends"]
+    return merged
 
 
 def _interpolated(value: Any, shell: Shell) -> Any:
@@ -31,17 +53,46 @@ def _interpolated(value: Any, shell: Shell) -> Any:
 def _launch(name: str, service: dict[str, Any]) -> Launch:
     service = {key: value for key, value in service.items() if not isinstance(value, Blank)}
     launch = Launch(name, service.pop("image", None) or f"localhost/{name}")
-    launch.command, launch.entrypoint = (_words(service.pop(key, [])) for key in ("command", "entrypoint"))
-    service.pop("container_name", None)
+    for key in ("command", "entrypoint"):
+        with _reading(name, key):
+            setattr(launch, key, _words(service.pop(key, [])))
+    if container := service.pop("container_name", None):
+        launch.findings.append(
+            noted(f"Its container was named {container}.", "The key container sets a name.")
+        )
     if deploy := service.pop("deploy", None):
         resources = deploy.pop("resources", {})
         service["gpus"] = resources.get("reservations", {}).get("devices") or service.get("gpus", [])
         service |= {
             key: limit for key, limit in resources.get("limits", {}).items() if key in ("cpus", "memory")
         }
-        launch.findings += (left_out(f"deploy.{key}") for key in deploy)
-    launch.options += (option for key, value in service.items() for option in _options(key, value))
+        unused = [
+            *deploy,
+            *(
+                f"resources.limits.{key}"
+                for key in resources.get("limits", {})
+                if key not in ("cpus", "memory")
+            ),
+            *(
+                f"resources.reservations.{key}"
+                for key in resources.get("reservations", {})
+                if key != "devices"
+            ),
+        ]
+        launch.findings += (left_out(f"deploy.{key}") for key in unused)
+    for key, value in service.items():
+        with _reading(name, key):
+            launch.options += _options(key, value)
     return launch
+
+
+@contextlib.contextmanager
+def _reading(service: str, key: str) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        message = f"services.{service}.{key} has the wrong form, or a quote that isn't closed."
+        raise Invalid.of("bad-value", message, "Check it with `podman compose config`.") from error
 
 
 def _words(value: str | list[str]) -> list[str]:
@@ -88,7 +139,8 @@ def _options(key: str, value: Any) -> Iterator[Option]:
                     else f"{name}={entry['soft']}:{entry['hard']}",
                 )
         case "healthcheck", _:
-            yield Option("health-cmd", " ".join(_words(value.get("test", []))))
+            test = value.get("test", [])
+            yield Option("health-cmd", test if isinstance(test, str) else " ".join(test))
         case _, dict():
             yield from (Option(RENAMED.get(key, key.replace("_", "-")), f"{k}={v}") for k, v in value.items())
         case _:

@@ -10,6 +10,7 @@ from hostagent.config.profile import Mount
 from hostagent.findings import Finding
 from hostagent.importing.launch import Option, gap, left_out, noted
 from hostagent.importing.run_command import SWITCHES
+from hostagent.runtimes import secrecy
 
 # A profile has no key for these, and takes them in podman_args.
 PASSED_ON = {
@@ -21,6 +22,19 @@ MANAGED = re.compile(
     r"attach|auto-update|cgroups|cidfile|detach|expose|health-.*|init|interactive|label|log-.*|no-healthcheck"
     r"|pull|quiet|replace|restart|rm|sdnotify|stop-.*|tty"
 )
+UNLIMITED_SHM = "1024g"
+_MOUNT_FIELDS = {
+    "type",
+    "source",
+    "src",
+    "target",
+    "destination",
+    "dst",
+    "readonly",
+    "ro",
+    "read_only",
+    "relabel",
+}
 _URL = re.compile(r"(?:localhost|127\.0\.0\.1|0\.0\.0\.0)(?::(\d+))?(/[\w./-]*)")
 
 
@@ -62,6 +76,9 @@ class Container:
             case "env":
                 variable, equals, text = value.partition("=")
                 self.env[variable] = text if equals else gap(variable)
+                if not (equals or secrecy.is_secret_variable(variable, "?") or "VISIBLE" in variable):
+                    del self.env[variable]
+                    self.findings.append(left_out(f"{variable}, which came from the caller's environment"))
             case "secret" if "type=env" in value:
                 self.secrets[_fields(value).get("target") or value.split(",")[0]] = value.split(",")[0]
             case "volume" if ":" in value:
@@ -69,7 +86,11 @@ class Container:
                 self._mount(source, target, options.split(","))
             case "mount" if source := _first(fields := _fields(value), "source", "src"):
                 is_read_only = _first(fields, "readonly", "ro", "read_only") in ("true", "1")
-                self._mount(source, _first(fields, "target", "destination", "dst"), ["ro"] * is_read_only)
+                target = _first(fields, "target", "destination", "dst")
+                label = {"shared": ["z"], "private": ["Z"]}.get(fields.get("relabel", ""), [])
+                self._mount(source, target, ["ro"] * is_read_only + label)
+                if others := [key for key in fields if key not in _MOUNT_FIELDS]:
+                    self.findings.append(left_out(f"{', '.join(others)} of the mount at {target}"))
             case "publish":
                 *address, port, container_port = ["0.0.0.0", *value.removesuffix("/tcp").rsplit(":", 2)][-3:]
                 is_paired = ":" in value
@@ -84,12 +105,21 @@ class Container:
                 self._add_gpus(value.strip("\"'"))
             case "device" if value.startswith("nvidia.com/gpu="):
                 self._add_gpus(f"device={value.partition('=')[2]}")
+            case "device" if found := re.fullmatch(r"/dev/nvidia(\d+|ctl|-[\w-]+)(:.*)?", value):
+                self.gpus += [found[1]] * found[1].isdigit()
+                self.findings.append(noted(f"CDI takes the place of the device {value}."))
             case "runtime" if "nvidia" in value:
                 self.has_every_gpu = True
             case "network" | "net" if value == "host":
                 self.settings["network"] = "host"
             case "security-opt" if value in ("label=disable", "label:disable"):
                 self.settings["selinux_label"] = False
+            case "shm-size" if re.fullmatch(r"0+[a-zA-Z]*", value):
+                self.settings["shm_size"] = UNLIMITED_SHM
+                message = (
+                    f"--shm-size=0 means no limit, and became {UNLIMITED_SHM}. Only what is used costs RAM."
+                )
+                self.findings.append(noted(message))
             case "shm-size":
                 # To Docker and Podman, gb is binary too.
                 self.settings["shm_size"] = (
@@ -111,7 +141,9 @@ class Container:
                 if name not in SWITCHES or value.lower() != "false":
                     self.podman_args.append(f"--{name}" if name in SWITCHES else f"--{name}={value}")
             case _ if not MANAGED.fullmatch(name):
-                self.findings.append(left_out(f"--{name}"))
+                self.findings.append(
+                    left_out(f"--{name} {value}" if name in ("volume", "network") else f"--{name}")
+                )
 
     def _mount(self, source: str, target: str, options: list[str]) -> None:
         if source.startswith((".", "~")):
@@ -138,7 +170,8 @@ class Container:
 
     def _narrow_gpus(self, variable: str) -> None:
         """In a container that has only its own GPUs, the host's indexes would name none."""
-        if not re.fullmatch(r"all|[\w-]+(, ?[\w-]+)*", listed := self.env.get(variable, "").strip("\"'")):
+        listed = self.env.get(variable, "").strip("\"'")
+        if not re.fullmatch(r"all|\w[\w-]*(, ?[\w-]+)*", listed):
             return
         del self.env[variable]
         if listed == "all":

@@ -14,7 +14,7 @@ from hostagent.config.host import Host
 from hostagent.config.profile import Profile
 from hostagent.config.settings import validate
 from hostagent.findings import Finding, Invalid
-from hostagent.importing.launch import gaps_in, noted, show_gaps
+from hostagent.importing.launch import FROM_CONTAINER, gaps_in, noted, show_gaps
 from hostagent.importing.translate import Translation
 from hostagent.runtimes import RUNTIMES, secrecy
 from hostagent.runtimes.flags import Flags
@@ -57,10 +57,11 @@ def write(translation: Translation, name: str | None) -> Draft:
     ]
     for gap in dict.fromkeys(gaps):
         fix = (
-            "Put its result in the profile."
+            "Put its result in the profile"
             if gap.startswith("$(")
-            else f"Import again with --set {gap}=VALUE."
+            else f"Import again with --set {gap}=VALUE"
         )
+        fix += f", or import the running container: {FROM_CONTAINER}"
         findings.append(Finding("unresolved-variable", f"The value of {gap} isn't in the file.", fix))
     if secrecy.REDACTED in body:
         message = f"A secret inside a longer value was replaced by {secrecy.REDACTED}."

@@ -7,37 +7,44 @@ from typing import Any
 from hostagent.config.document import MAX_EXPANDED_CHARACTERS
 from hostagent.findings import Invalid
 from hostagent.importing import run_command
-from hostagent.importing.launch import Launch, Option, gap, left_out
+from hostagent.importing.launch import Launch, Option, gap, left_out, noted
 
 ELSEWHERE = {
     "ttl": "Set start: on-demand and idle in host.yaml.",
     "aliases": "Set gateway.aliases in host.yaml.",
 }
 NOT_NEEDED = {"cmd", "cmdStop", "proxy", "env", "macros", "checkEndpoint"}
+_COMMENT = re.compile(r"(?m)^\s*#.*")
 
 
 def launches(document: dict[str, Any]) -> list[Launch]:
-    return [_launch(name, entry, document.get("macros") or {}) for name, entry in document["models"].items()]
+    found = [_launch(name, entry, document.get("macros") or {}) for name, entry in document["models"].items()]
+    own = [key for key in document if key not in ("models", "macros")]
+    for launch in found if own else ():
+        launch.findings.append(noted(f"llama-swap's own settings aren't imported: {', '.join(own)}."))
+    return found
 
 
 def _launch(name: str, entry: dict[str, Any], macros: dict[str, str]) -> Launch:
     # Clients reach llama-swap at 8080, whatever port it gives the server.
     macros = {"PORT": "8080", "MODEL_ID": name, **macros, **(entry.get("macros") or {})}
-    command = entry["cmd"]
+    command = _COMMENT.sub("", entry["cmd"])
     # A macro may use those above it.
     for macro, text in reversed(macros.items()):
         if command.count(mark := f"${{{macro}}}") * len(text) > MAX_EXPANDED_CHARACTERS - len(command):
             raise Invalid.of(
                 "file-too-large", f"The macro {macro} expands too far.", "Remove the repetition."
             )
-        command = command.replace(mark, text)
+        command = command.replace(mark, _COMMENT.sub("", text))
     command = re.sub(r"\$\{(?:env\.)?([\w.-]+)\}", lambda match: gap(match[1]), command)
-    words = shlex.split(re.sub(r"(?m)^\s*#.*|\\$", "", command))
+    words = shlex.split(re.sub(r"(?m)\\$", "", command))
 
     launch = run_command.of_words(words, {}) or Launch(None, None, command=words)
     launch.name, launch.served_name = name, name
     if launch.image is None:
         launch.options += (Option("env", variable) for variable in entry.get("env") or ())
+    elif entry.get("env"):
+        launch.findings.append(left_out("env, which reached only the container's engine"))
     if path := entry.get("checkEndpoint"):
         launch.options.append(Option("health-cmd", f"http://localhost{path}"))
     for key in entry:

@@ -1,14 +1,15 @@
 """`podman run` and `docker run`."""
 
-import json
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
-from hostagent.importing.launch import Launch, Option, gaps_in
+from hostagent.importing import bare_server
+from hostagent.importing.bash.commands import Command
+from hostagent.importing.launch import Launch, Option, gaps_in, left_out, show_gaps
+from hostagent.importing.launch import entrypoint_of as entrypoint_of
 from hostagent.importing.shell import Shell
-from hostagent.runtimes import RUNTIMES
 
 SHORT = {
     "a": "attach", "c": "cpu-shares", "d": "detach", "e": "env", "h": "hostname", "i": "interactive",
@@ -23,35 +24,79 @@ SWITCHES = {
     "unsetenv-all", "use-api-socket",
 }  # fmt: skip
 ENGINES = {"podman", "docker", "nvidia-docker", "nerdctl", "podman-remote"}
+_ENGINE = re.compile(r"(?i)docker|podman|engine|runtime|container")
+_TALK = re.compile(
+    r"^(echo|printf|cat|sed|awk|cmake|make|git|ln|cp)$|grep|kill|(?i:log|info|warn|err|die|fail|usage|print)"
+)
 
 
 def of_script(script: str, shell: Shell) -> list[Launch]:
-    # So that a systemd service reads as a script.
-    script = re.sub(r"^ExecStart=", "", script, flags=re.MULTILINE)
-    return [launch for words in shell.commands(script) if (launch := of_words(words, shell.exported))]
+    from hostagent.importing.script import launches
+
+    return launches(script, shell)
 
 
 def of_words(words: list[str], exported: dict[str, str]) -> Launch | None:
-    if words[0] in ("echo", "printf"):
+    return of_command(Command(words, exported), [])
+
+
+def of_command(command: Command, earlier: Sequence[Launch]) -> Launch | None:
+    """`earlier` ones may be the idle container in which it starts a server."""
+    words = command.words
+    if only_talks(words):
         return None
-    for position, word in enumerate(words):
-        if PurePosixPath(word).name in ENGINES:
-            verb = next(
-                (
-                    following
-                    for following in words[position + 1 : position + 6]
-                    if following in ("run", "create")
-                ),
-                None,
-            )
-            between = words[position + 1 : words.index(verb, position)] if verb else []
-            if not verb or {"volume", "network", "secret", "pod", "compose"} & set(between):
-                return None
-            return _launch(deque(words[position + len(between) + 2 :]), exported)
-    if any(runtime.program_length(words) for runtime in RUNTIMES.values()):
-        return Launch(
-            None, None, [Option("env", f"{name}={value}") for name, value in exported.items()], words
+    if (position := creation(words)) is not None:
+        launch = _launch(deque(words[position:]), command.env)
+    elif execution(words) is not None:
+        launch = _inside(deque(words[words.index("exec", 1) + 1 :]), earlier)
+    else:
+        launch = bare_server.launch(words, command.env)
+    if launch:
+        passed = {option.value.partition("=")[0] for option in launch.options if option.name == "env"}
+        of_env = (
+            doubt
+            for name, doubts in command.env_doubts.items()
+            if launch.image is None or name in passed
+            for doubt in doubts
         )
+        fix = "Add it to the profile if it applies here."
+        launch.findings += (left_out(doubt, fix) for doubt in dict.fromkeys([*command.doubts, *of_env]))
+        launch.findings += bare_server.without(command.wrapper)
+        launch.folder = command.folder
+    return launch
+
+
+def only_talks(words: Sequence[str]) -> bool:
+    """Such a command may quote a server's, and starts none."""
+    return bool(_TALK.search(PurePosixPath(words[words[0] == "sudo" and len(words) > 1]).name))
+
+
+def creation(words: Sequence[str]) -> int | None:
+    """Where the options of `podman run` begin."""
+    return _after_verb(words, ("run", "create"))
+
+
+def execution(words: Sequence[str]) -> int | None:
+    """Where the command of `podman exec` begins."""
+    if (position := _after_verb(words, ("exec",))) is None:
+        return None
+    rest = deque(words[position:])
+    list(read_options(rest))
+    return len(words) - len(rest) + 1
+
+
+def _after_verb(words: Sequence[str], verbs: Sequence[str]) -> int | None:
+    for position, word in enumerate(words):
+        following = words[position + 1 : position + 6]
+        is_unknown_engine = (
+            gaps_in(word) and set(following[:1]) & set(verbs) and _ENGINE.search(show_gaps(word))
+        )
+        if PurePosixPath(word).name in ENGINES or is_unknown_engine:
+            verb = next((index for index, later in enumerate(following) if later in verbs), None)
+            is_other = verb is None or {"volume", "network", "secret", "pod", "compose"} & set(
+                following[:verb]
+            )
+            return None if is_other or verb is None else position + verb + 2
     return None
 
 
@@ -74,31 +119,38 @@ def read_options(words: deque[str]) -> Iterator[Option]:
                 break
 
 
-def entrypoint_of(text: str) -> list[str]:
-    try:
-        return [str(word) for word in json.loads(text)] if text.startswith("[") else [text] if text else []
-    except (ValueError, RecursionError):
-        return [text]
-
-
 def _hides_options(words: Sequence[str]) -> bool:
     """An unknown variable before the image."""
-    names = gaps_in(words[0])
-    return len(words) > 1 and bool(names) and not re.search(r"(?i)image|img|[/:]", words[0])
+    is_image = re.search(r"(?i)image|img|[/:]", show_gaps(words[0]))
+    is_unknown = len(words) > 1 and gaps_in(words[0])
+    return bool(is_unknown and not is_image and not re.match("--(model|host|port)(=|$)", words[1]))
 
 
 def _launch(words: deque[str], exported: dict[str, str]) -> Launch | None:
     launch = Launch(None, None)
-    for option in read_options(words):
-        if option.name == "name":
-            launch.name = option.value
-        elif option.name == "entrypoint":
-            launch.entrypoint = entrypoint_of(option.value)
-        elif option.name == "env" and option.value in exported:
-            launch.options.append(Option("env", f"{option.value}={exported[option.value]}"))
-        else:
-            launch.options.append(option)
+    launch.take(
+        Option("env", f"{value}={exported[value]}")
+        if name == "env" and value in exported
+        else Option(name, value)
+        for name, value in read_options(words)
+    )
     if not words:
         return None
     launch.image, *launch.command = words
     return launch
+
+
+def _inside(words: deque[str], earlier: Sequence[Launch]) -> Launch | None:
+    options = list(read_options(words))
+    name = words.popleft() if words else None
+    if not (server := bare_server.launch(list(words), {})):
+        return None
+    if not (idle := next((launch for launch in earlier if launch.name == name), None)):
+        server.findings.append(
+            left_out(f"the container {name}, in which it ran", f"Import it with --container {name}.")
+        )
+        server.options += options
+        return server
+    idle.entrypoint, idle.command = server.command[:1], server.command[1:]
+    idle.options += (*options, *server.options)
+    return None

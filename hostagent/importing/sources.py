@@ -1,5 +1,6 @@
 """Tells which kind of file this is, and finds the server in it."""
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping
@@ -7,10 +8,18 @@ from pathlib import Path
 
 from hostagent.config import document
 from hostagent.findings import Invalid, suggest
-from hostagent.importing import compose, inspected, kubernetes, llama_swap, quadlet_file, run_command
-from hostagent.importing.launch import Launch, noted, show_gaps
+from hostagent.importing import (
+    compose,
+    inspected,
+    kubernetes,
+    llama_swap,
+    neighbours,
+    quadlet_file,
+    script,
+    service_file,
+)
+from hostagent.importing.launch import FROM_CONTAINER, Launch, gaps_in, noted
 from hostagent.importing.shell import Shell
-from hostagent.runtimes import RUNTIMES
 
 _KINDS = "a podman or docker command, a Compose, Quadlet or llama-swap file, a manifest, or `podman inspect`"
 _TYPOGRAPHY = re.compile(r"(?m)^[^#\n\"']*?(\s[–—]\w|[\s=][“”‘’])")  # noqa: RUF001
@@ -18,7 +27,30 @@ _TYPOGRAPHY = re.compile(r"(?m)^[^#\n\"']*?(\s[–—]\w|[\s=][“”‘’])") 
 
 def read(path: Path, text: str, variables: Mapping[str, str], given: Mapping[str, str]) -> list[Launch]:
     """`variables` are the surroundings, such as HOME; `given` ones overrule the file's own."""
-    shell, text = Shell(variables, given), re.sub(r"\r\n?", "\n", text)
+    own = {"0": str(path), "BASH_SOURCE": str(path)}
+    shell, text = Shell({**variables, **own}, given), re.sub(r"\r\n?", "\n", text)
+    is_script = text.startswith("#!") or re.search(r"""(?m)<<-? ?['"]?[A-Z]+['"]?( .*)?$""", text)
+    found = None if is_script else _of_document(path, text, shell)
+    if found is not None:
+        return found
+    if typographic := _TYPOGRAPHY.search(text):
+        message = f"Line {text.count(chr(10), 0, typographic.end()) + 1} has a typographic dash or quote."
+        raise Invalid.of("shell-syntax", message, "Type it again as -- or as a plain quote.")
+    found = script.launches(text, shell)
+    if not any(launch.is_model_server for launch in found):
+        for written in script.written_files(text, shell):
+            with contextlib.suppress(Invalid):
+                inner = _of_document(path, written, shell)
+                found += (
+                    script.launches(written, shell)
+                    if inner is None and written.startswith("#!")
+                    else inner or []
+                )
+    return found
+
+
+def _of_document(path: Path, text: str, shell: Shell) -> list[Launch] | None:
+    """None for what can only be a script."""
     try:
         if re.match(r'\s*\[?\s*\{\s*"Id"', text):
             parsed = json.loads(text)
@@ -26,8 +58,11 @@ def read(path: Path, text: str, variables: Mapping[str, str], given: Mapping[str
                 inspected.launch(document) for document in (parsed if isinstance(parsed, list) else [parsed])
             ]
         if re.search(r"(?m)^\[Container\]", text):
-            return [quadlet_file.launch(text, path.stem, shell)]
+            return [quadlet_file.launch(text, path.stem, shell, path)]
+        if re.search(r"(?m)^\s*ExecStart ?=", text):
+            return service_file.launches(f"[Service]\n{text}", path, shell)
         if re.search(r"""(?m)^services:""", text):
+            shell.define(neighbours.variables_in(path.with_name(".env")) or {})
             return compose.launches(_yaml(path, text)[0], shell)
         if re.search(r"(?m)^models:", text):
             return llama_swap.launches(_yaml(path, text)[0])
@@ -38,36 +73,37 @@ def read(path: Path, text: str, variables: Mapping[str, str], given: Mapping[str
         raise Invalid.of(
             "bad-value", f"Can't read {path}: {cause}.", "Check it with its own tool."
         ) from error
-    if found := _TYPOGRAPHY.search(text):
-        message = f"Line {text.count(chr(10), 0, found.end()) + 1} has a typographic dash or quote."
-        raise Invalid.of("shell-syntax", message, "Type it again as -- or as a plain quote.")
-    return run_command.of_script(text, shell)
+    return None
+
+
+def servers(launches: list[Launch]) -> dict[str, Launch]:
+    """The model servers, or all of them where none is known to be one."""
+    by_name = _by_name(launches)
+    return {name: launch for name, launch in by_name.items() if launch.is_model_server} or by_name
 
 
 def choose(launches: list[Launch], name: str | None) -> Launch:
     """The one that is named, or else the only model server."""
-    if not launches:
-        raise Invalid.of("nothing-to-import", "There is no server in it.", f"Give {_KINDS}.")
-    by_name = {show_gaps(launch.name or str(number)): launch for number, launch in enumerate(launches, 1)}
-    if len(by_name) < len(launches):
-        by_name = {str(number): launch for number, launch in enumerate(launches, 1)}
-    servers = [key for key, launch in by_name.items() if _is_model_server(launch)] or list(by_name)
-    if name is None and len(servers) == 1:
-        (name,) = servers
+    by_name = _by_name(launches)
+    if name is None and len(candidates := servers(launches)) == 1:
+        (name,) = candidates
     if name not in by_name:
         message = f"It has no server {name}." if name else f"It has {len(by_name)} servers."
-        raise Invalid.of("import-ambiguous", message, f"Choose with --pick. {suggest(name or '', by_name)}")
+        fix = f"Import each with --all, or choose with --pick. {suggest(name or '', by_name)}"
+        raise Invalid.of("import-ambiguous", message, fix)
     if others := [key for key in by_name if key != name]:
         by_name[name].findings.append(noted(f"It also has {', '.join(others)}.", "Import each with --pick."))
     return by_name[name]
 
 
-def _is_model_server(launch: Launch) -> bool:
-    words = launch.entrypoint + launch.command
-    return any(
-        runtime.is_own_image(launch.image or "") or runtime.program_length(words)
-        for runtime in RUNTIMES.values()
-    )
+def _by_name(launches: list[Launch]) -> dict[str, Launch]:
+    if not launches:
+        fix = f"Give {_KINDS}. If only running it would show the server, start it, and then: {FROM_CONTAINER}"
+        raise Invalid.of("nothing-to-import", "There is no server in it.", fix)
+    numbered = {str(number): launch for number, launch in enumerate(launches, 1)}
+    names = [launch.label or launch.name or number for number, launch in numbered.items()]
+    is_usable = len(set(names)) == len(names) and not gaps_in("".join(names))
+    return dict(zip(names, launches, strict=True)) if is_usable else numbered
 
 
 def _yaml(path: Path, text: str) -> list[dict[str, document.Value]]:

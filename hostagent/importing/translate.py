@@ -1,5 +1,6 @@
 """A launch as a profile."""
 
+import itertools
 import os
 import re
 from dataclasses import dataclass, replace
@@ -8,6 +9,8 @@ from typing import Any
 
 from hostagent.config.profile import Mount, names_registry
 from hostagent.findings import Finding
+from hostagent.importing import bare_server, neighbours
+from hostagent.importing.bash.commands import Command
 from hostagent.importing.container import Container
 from hostagent.importing.launch import Launch, gaps_in, left_out, noted
 from hostagent.importing.shell import Shell
@@ -16,6 +19,9 @@ from hostagent.runtimes.base import Runtime
 from hostagent.runtimes.flags import Arguments
 
 HUB_CACHE = re.compile(r"/(huggingface(/hub)?|\.cache/llama\.cpp)$")
+# Of vLLM's own image, and of Red Hat's.
+IMAGE_HOMES = ("/root", "/opt/app-root/src", "/home/vllm")
+MODEL_FLAGS = ("--model", "-m", "--hf-repo", "-hf")
 Settings = dict[str, Any]
 
 
@@ -31,25 +37,47 @@ class Translation:
 
 
 def translate(launch: Launch, folder: Path, home: str, gpu_count: int | None) -> Translation:
-    return _Translator(launch, Container(folder, home), gpu_count).run()
+    return _Translator(launch, Container(Path(launch.folder or folder), home), gpu_count).run()
+
+
+def _script_in(words: list[str]) -> str:
+    """What `bash -c` is given."""
+    if words and PurePosixPath(words[0]).name in ("sh", "bash"):
+        for option, text in itertools.pairwise(words[1:]):
+            if re.fullmatch(r"-[a-z]*c[a-z]*", option):
+                return text
+    return ""
+
+
+def _cache_named_by(env: dict[str, str]) -> str | None:
+    home = env.get("HF_HOME") and f"{env['HF_HOME'].rstrip('/')}/hub"
+    return env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or home
 
 
 class _Translator:
     def __init__(self, launch: Launch, container: Container, gpu_count: int | None) -> None:
         self._launch, self._container, self._gpu_count = launch, container, gpu_count
         container.take(launch.options)
+        self._own_cache = None if launch.image else _cache_named_by(container.env)
+        if not launch.image:
+            container.findings += bare_server.take_host_variables(container.env)
         self._findings = [*launch.findings, *container.findings]
         self._runtime, self._program, words = self._server()
         self._arguments = Arguments(words)
+        self._usual_image = self._runtime.usual_image
+        self._read_settings_file()
 
     def run(self) -> Translation:
-        container, runtime = self._container, self._runtime
         self._move_secrets()
+        if self._arguments.has(*self._runtime.router_flags) and not self._arguments.has(*MODEL_FLAGS):
+            self._keep_as_router()
+        container, runtime = self._container, self._runtime
         hub_cache = self._hub_cache()
         adopted = runtime.adopt(self._program, self._arguments, container.env)
         settings: Settings = {"runtime": runtime.name, "image": self._image(), **adopted.settings}
         if not self._launch.image:
             settings.pop("entrypoint", None)
+        self._findings += map(noted, adopted.notes)
         if "model" in runtime.keys:
             self._locate_models(settings)
             if self._launch.served_name and not self._arguments.has(*runtime.key_flags["served_name"]):
@@ -85,33 +113,80 @@ class _Translator:
         """Its runtime, the words that start it, and its arguments."""
         launch, env = self._launch, self._container.env
         words = launch.entrypoint + launch.command
-        is_script = (
-            len(words) > 2 and PurePosixPath(words[0]).name in ("sh", "bash") and words[1].endswith("c")
-        )
-        shell = Shell(env)
-        commands = list(shell.commands(words[2])) if is_script else [words]
+        script = _script_in(words)
+        commands = Shell(env).walk(script).commands if script else [Command(words)]
+        commands = [command for command in commands if not command.is_skipped]
+        inner = ((command, bare_server.launch(command.words, command.env)) for command in commands)
+        command, server = next((pair for pair in inner if pair[1]), (None, None))
         for runtime in RUNTIMES.values():
-            found = next((command for command in commands if runtime.program_length(command)), None)
-            if not found and (launch.entrypoint or is_script or not runtime.is_own_image(launch.image or "")):
+            is_implied = not (server or launch.entrypoint or script) and runtime.is_own_image(
+                launch.image or ""
+            )
+            if not (is_implied or (server and runtime.program_length(server.command))):
                 continue
-            server = found or words
-            env |= shell.exported
-            for other in commands:
-                if other is not server and other[0] not in ("cd", "set", "echo"):
-                    self._findings.append(
-                        left_out(f"the step `{other[0]} …` of its script", "Build it into the image.")
-                    )
+            if command and server and launch.image:
+                words = server.command
+                self._take_from_script(server, command, commands)
             extra = env.pop(variable := runtime.arguments_variable or "", "")
-            if not is_script or variable not in words[2]:
-                server = server + next(Shell({}).commands(extra.replace("\n", " ")), [])
-            length = runtime.program_length(server)
-            return runtime, server[:length], server[length:]
+            if variable not in script:
+                words = words + next(Shell({}).commands(f"- {extra}".replace("\n", " ")))[1:]
+            length = runtime.program_length(words)
+            return runtime, words[:length], words[length:]
+        if (
+            any(runtime.is_own_image(launch.image or "") for runtime in RUNTIMES.values())
+            or launch.is_model_server
+        ):
+            message = "Its server wasn't recognised, so it stays a plain container, with no memory plan."
+            self._findings.append(
+                Finding("not-imported", message, "Set runtime and model if you can.", "warning")
+            )
         return RUNTIMES["container"], launch.entrypoint, launch.command
+
+    def _take_from_script(self, server: Launch, command: Command, commands: list[Command]) -> None:
+        self._container.take(server.options)
+        self._findings += (*server.findings, *map(left_out, command.doubts))
+        self._findings += (left_out(doubt) for doubts in command.env_doubts.values() for doubt in doubts)
+        self._findings += (
+            left_out(f"the step `{other.words[0]} …` of its script", "Build it into the image.")
+            for other in commands
+            if other is not command and other.words[0] not in ("set", "echo")
+        )
+
+    def _read_settings_file(self) -> None:
+        """Its settings become flags, so that the plan sees them. The command's own still outrank them."""
+        flag, container = self._runtime.settings_flag, self._container
+        if not (flag and (name := self._arguments.peek(flag))):
+            return
+        mount = self._volume_with(name)
+        on_host = name if not self._launch.image else mount and mount.source + name.removeprefix(mount.target)
+        if on_host and (flags := neighbours.flags_in(container.folder / on_host)) is not None:
+            self._arguments.take(flag)
+            rest = self._arguments.rest
+            place = next((index for index, word in enumerate(rest) if word.startswith("-")), len(rest))
+            rest[place:place] = flags
+            self._findings.append(noted(f"The settings of {name} are in the profile now."))
+        else:
+            message = f"{name} wasn't read, so the plan can't see its settings, and its port isn't known."
+            self._findings.append(
+                Finding("not-imported", message, "Copy its settings to the profile.", "warning")
+            )
+
+    def _keep_as_router(self) -> None:
+        """It loads several models, so it can only be a plain container, with the same arguments."""
+        arguments = self._arguments
+        self._runtime = RUNTIMES["container"]
+        if not self._launch.image:
+            self._container.volumes += bare_server.mount_paths(arguments.rest, self._container.folder)
+            self._container.settings["network"] = "host"
+        self._container.health = self._container.health or (arguments.peek("--port") or "8080", "/health")
+        message = "In router mode the server has no single model, so hostagent can't plan or upgrade it."
+        fix = "Write a profile for each model instead, and set gateway.switching in host.yaml."
+        self._findings.append(Finding("router-mode", message, fix, "warning"))
 
     def _image(self) -> str:
         image = self._launch.image
         if image is None:
-            image = self._runtime.usual_image or "localhost/unknown"
+            image = self._usual_image or "localhost/unknown"
             self._findings.append(
                 Finding(
                     "image-assumed",
@@ -170,8 +245,18 @@ class _Translator:
                     self._findings.append(
                         Finding("model-location", message, "Set model to its path there.", "warning")
                     )
-                elif not self._launch.image and (path.endswith(".gguf") or path.startswith(".")):
-                    part["model"] = str(container.folder / path)
+                elif not self._launch.image and bare_server.is_path(path, container.folder):
+                    part["model"] = (
+                        path
+                        if gaps_in(path[:200].partition("/")[0])
+                        else os.path.normpath(container.folder / path)
+                    )
+                    if (
+                        part is settings
+                        and not path.endswith(".gguf")
+                        and not self._arguments.has("--served-model-name")
+                    ):
+                        settings.setdefault("served_name", path)
         if self._launch.model:
             settings["model"] = self._launch.model
 
@@ -183,21 +268,23 @@ class _Translator:
                     noted(f"The volume at {mount.target} is gone: hostagent mounts the model itself.")
                 )
         if not self._launch.image:
-            paths = (
-                assigned
-                for word in self._arguments.rest
-                if (assigned := word.rpartition("=")[2]).startswith("/")
-            )
-            container.volumes += [Mount(path, path, ("ro",)) for path in dict.fromkeys(paths)]
+            container.volumes += bare_server.mount_paths(self._arguments.rest, container.folder)
 
     def _hub_cache(self) -> str | None:
-        env = self._container.env
-        inside = (
-            env.get("HF_HUB_CACHE") or f"{env.get('HF_HOME', '/root/.cache/huggingface').rstrip('/')}/hub"
-        )
-        mount = self._volume_with(inside)
-        is_usable = mount and mount.source.startswith("/") and not gaps_in(mount.source)
-        return self._on_host(mount, inside) if mount and is_usable else None
+        if downloads := self._arguments.peek("--download-dir"):
+            self._arguments.take("--download-dir")
+            self._findings.append(
+                noted(f"--download-dir {downloads} is gone: hostagent fetches the model itself.")
+            )
+        if not self._launch.image:
+            cache = downloads or self._own_cache
+            return cache if cache and cache.startswith("/") and not gaps_in(cache) else None
+        named = downloads or _cache_named_by(self._container.env)
+        for inside in [named] if named else [f"{home}/.cache/huggingface/hub" for home in IMAGE_HOMES]:
+            mount = self._volume_with(inside)
+            if mount and mount.source.startswith("/") and not gaps_in(mount.source):
+                return self._on_host(mount, inside)
+        return None
 
     def _volume_with(self, path: str) -> Mount | None:
         mounts = (volume for volume in self._container.volumes if f"{path}/".startswith(f"{volume.target}/"))

@@ -113,6 +113,7 @@ class Adopted(NamedTuple):
     settings: dict[str, Any]
     address: str | None
     port: str | None
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, settings: dict[str, Any], address: str | None = None, port: str | None = None) -> Self:
@@ -139,6 +140,10 @@ class Runtime(ABC):
     """Matches the images that start this server by themselves."""
     arguments_variable: ClassVar[str | None] = None
     """Where manifests keep its arguments."""
+    settings_flag: ClassVar[str | None] = None
+    """It names a YAML file with more arguments."""
+    router_flags: ClassVar[tuple[str, ...]] = ()
+    """They make the server load several models by itself."""
     causes: ClassVar[Sequence[Cause]] = ()
     log_marks: ClassVar[LogMarks | None] = None
     activity_metrics: ClassVar[ActivityMetrics | None] = None

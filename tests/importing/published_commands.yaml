@@ -282,3 +282,63 @@
   want: {model: /m/a, gpus: ["3"], env: null, podman_args: [--ipc=host]}
   codes: [secret-moved]
   port: 8005
+- kind: a command in a string, behind wrappers, with the host's own variables
+  text: |
+    export PATH=/opt/venv/bin:$PATH NCCL_DEBUG=WARN
+    GPUS=2,3
+    LINE="vllm serve /w/chat \
+      -tp $(echo $GPUS | tr ',' '\n' | wc -l) --port 8911"
+    nohup numactl -N0 env CUDA_VISIBLE_DEVICES=$GPUS bash -c "$LINE" > log 2>&1 &
+  want: {model: /w/chat, tensor_parallel: "2", gpus: ["2", "3"], env: {NCCL_DEBUG: WARN}}
+  codes: [not-imported, image-assumed]
+  port: 8911
+- kind: a wrapper that passes its own arguments on, and asks for unlimited shared memory
+  text: |
+    LEN=2048
+    while [[ $# -gt 0 ]]; do case $1 in --len) LEN=$2; shift 2 ;; *) break ;; esac; done
+    exec podman run --shm-size=0 vllm/vllm-openai org/m --max-model-len $LEN --runner pooling "$@"
+  want: {context: "2048", shm_size: 1024g, probe: embedding, args: [--runner, pooling]}
+- kind: a service for a bare server, with quoted variables and a missing file
+  text: |
+    [Unit]
+    Description=Chat
+    [Service]
+    WorkingDirectory=/srv/chat
+    Environment="VIRTUAL_ENV=/srv/venv" "GGML_X=1" CUDA_VISIBLE_DEVICES=1
+    Environment="MORE=-np 3 --reranking"
+    EnvironmentFile=-/absent/chat
+    ExecStart=/opt/llama-server -m chat.gguf $MORE
+  want: {model: /srv/chat/chat.gguf, slots: "3", gpus: ["1"], probe: rerank,
+         env: {GGML_X: "1", MORE: -np 3 --reranking}}
+  codes: [not-imported, image-assumed]
+- kind: llama.cpp's router
+  text: podman run -p 9000:8080 -v /g:/g ghcr.io/ggml-org/llama.cpp:server --models-dir /g --models-max 2
+  want: {runtime: container, args: [--models-dir, /g, --models-max, "2"], health: "http://localhost:8080/health"}
+  codes: [router-mode]
+- kind: llama-swap with a macro's name in a comment
+  text: |
+    macros: {start: "llama-server\n--port ${PORT}"}
+    models:
+      one:
+        cmd: |
+          # see ${start} above
+          ${start} -m /g/one.gguf
+        env: [CUDA_VISIBLE_DEVICES=0]
+  want: {runtime: llamacpp, model: /g/one.gguf, args: null}
+  codes: [image-assumed]
+- kind: an idle container, in which the server is then started
+  text: |
+    docker run -d --name box --gpus all -v /w:/m -p 8001:8000 nvcr.io/nvidia/pytorch:25.01 sleep infinity
+    docker exec -e A=1 box bash -c "vllm serve /m/chat --max-model-len 512"
+  want: {runtime: vllm, image: "nvcr.io/nvidia/pytorch:25.01", model: /w/chat, context: "512", env: {A: "1"}}
+  port: 8001
+- kind: an installer that writes a unit
+  text: |
+    #!/bin/bash
+    MODEL=org/m
+    sudo tee /etc/systemd/system/llm.service <<EOF
+    [Service]
+    ExecStart=/usr/bin/vllm serve $MODEL --max-model-len 1024
+    EOF
+  want: {model: org/m, context: "1024"}
+  codes: [image-assumed]

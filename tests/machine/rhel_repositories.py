@@ -33,5 +33,7 @@ def provide_repositories(machine):
     macros = (CHECKOUT / "packaging/debian.macros").read_text()
     machine.write("/etc/rpm/macros.rhel", f"{macros}\n%rhel 9\n%python3 /usr/bin/python3\n")
     machine.write("/etc/dnf/vars/releasever", "9\n")
+    # Debian ships this plugin turned on, and RHEL leaves it out.
+    machine.run("rm /etc/dnf/plugins/local.conf")
     enable = 'test "$1 $2" = "repos --enable" && sed -i s/enabled=0/enabled=1/ /etc/yum.repos.d/$3.repo'
     machine.write("/usr/sbin/subscription-manager", f"#!/bin/sh\n{enable}\n", mode="755")

@@ -33,6 +33,7 @@ class LlamaCpp(Runtime):
     hub_flags = ("--hf-repo-draft", "-hfd", "-hfrd", "--model-url", "-mu", "--mmproj-url")
     usual_image = "ghcr.io/ggml-org/llama.cpp:server-cuda"
     image_pattern = r"(?i)(^|/)llama[._-]?(cpp|server)(?!-python)[^/]*$"
+    router_flags = ("--models-dir", "--models-preset", "--models-max")
     causes = log.CAUSES
     log_marks = log.MARKS
     activity_metrics = ActivityMetrics(

@@ -6,10 +6,13 @@ from typing import Any
 
 from hostagent.runtimes.base import Adopted
 from hostagent.runtimes.flags import Arguments
-from hostagent.runtimes.llamacpp.arguments import CACHE_TYPE_BYTES, KEY_FLAGS
+from hostagent.runtimes.llamacpp.arguments import CACHE_TYPE_BYTES, KEY_FLAGS, asked_task
 
 # What `-hf` fetches when it is given no quantisation.
 DEFAULT_QUANTIZATION = "Q4_K_M"
+PROJECTOR_NOTE = (
+    "If the repository has an mmproj file for images, hostagent fetches and loads it, as -hf did."
+)
 
 
 def program_length(words: Sequence[str]) -> int:
@@ -54,4 +57,7 @@ def adopt(program: Sequence[str], arguments: Arguments, env: dict[str, str]) -> 
         program, arguments.rest = ["/app/llama-server"], arguments.rest[1:]
     settings["entrypoint"] = list(program)
     address, port = take("--host", "LLAMA_ARG_HOST"), take("--port", "LLAMA_ARG_PORT")
-    return Adopted.of(settings, address or "127.0.0.1", port or "8080")
+    settings["probe"] = asked_task(arguments.rest, env)
+    adopted = Adopted.of(settings, address or "127.0.0.1", port or "8080")
+    takes_projector = repository and not arguments.has(*KEY_FLAGS["mmproj"])
+    return adopted._replace(notes=(PROJECTOR_NOTE,) if takes_projector else ())

@@ -42,6 +42,7 @@ class Vllm(Runtime):
     usual_image = "docker.io/vllm/vllm-openai:latest"
     image_pattern = r"(?i)(^|/)(odh-)?vllm(?!-router)[^/]*$"
     arguments_variable = "VLLM_ENGINE_ARGS"
+    settings_flag = "--config"
     causes = log.CAUSES
     log_marks = log.MARKS
     activity_metrics = ActivityMetrics(

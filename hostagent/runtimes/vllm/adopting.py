@@ -10,6 +10,7 @@ from hostagent.runtimes.vllm import drafts
 from hostagent.runtimes.vllm.arguments import KEY_FLAGS
 
 _COUNT, _WORD = r"[1-9]\d{0,7}", r"[a-z0-9][a-z0-9_.-]*"
+POOLING_TASKS = ("embed", "embedding")
 LIFTED = {
     "context": _COUNT,
     "slots": r"[1-9]\d{0,2}|[1-3]\d{3}",
@@ -52,6 +53,10 @@ def adopt(program: Sequence[str], arguments: Arguments) -> Adopted:
     if draft := drafts.adopt(arguments.peek(*drafts.FLAGS) or "", int(settings["tensor_parallel"] or 1)):
         arguments.take(*drafts.FLAGS)
         settings["draft"] = draft
+    if arguments.peek("--runner") == "pooling" or arguments.peek("--task", "--convert") in POOLING_TASKS:
+        # A pooling model that isn't said to embed may rank, which a switch finds out by asking.
+        is_ranking = re.search(r"(?i)rerank|score|classif|reward", " ".join([str(model), *arguments.rest]))
+        settings["probe"] = None if is_ranking else "embedding"
     if program and program[0].endswith("/vllm"):
         settings["entrypoint"] = list(program)
     return Adopted.of(settings, arguments.take("--host") or "0.0.0.0", arguments.take("--port") or "8000")

@@ -1,0 +1,43 @@
+"""The files that a launch file names, such as the one that it sources."""
+
+import json
+import re
+from pathlib import Path
+
+import yaml
+
+from hostagent.config import document
+from hostagent.findings import Invalid
+
+
+def read(path: Path) -> str | None:
+    try:
+        return re.sub(r"\r\n?", "\n", document.decode(path, document.read_bytes(path)))
+    except (Invalid, ValueError):
+        return None
+
+
+def variables_in(path: Path) -> dict[str, str] | None:
+    """Of a file such as `.env`. They only fill in the launch file's own text, since any may be a secret."""
+    if (text := read(path)) is None:
+        return None
+    entry = r"""(?m)^[ \t]*(?:export )?(\w+)=[ \t]*(?:"([^"]*)"|'([^']*)'|(.*?))[ \t]*(?: #.*)?$"""
+    return {name: "".join(values) for name, *values in re.findall(entry, text)}
+
+
+def flags_in(path: Path) -> list[str] | None:
+    """Of vLLM's `--config` file, as its own parser turns them into arguments."""
+    try:
+        # The profiles' reader first, for its limits on size and aliases.
+        document.parse(path, document.read_bytes(path), keeps_spelling=True)
+        flags = []
+        for key, value in yaml.safe_load(read(path) or "").items():
+            if isinstance(value, bool):
+                flags += [f"--{key}"] * value
+            elif isinstance(value, dict):
+                flags += [f"--{key}", json.dumps(value)]
+            elif value not in (None, []):
+                flags += [f"--{key}", *map(str, value if isinstance(value, list) else [value])]
+    except (Invalid, yaml.YAMLError, AttributeError, TypeError, ValueError, RecursionError):
+        return None
+    return flags
