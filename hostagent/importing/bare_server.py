@@ -66,7 +66,7 @@ def take_host_variables(env: dict[str, str]) -> Iterator[Finding]:
             yield noted(f"{name} is left out, since it belongs to the host.")
         elif gaps_in(value):
             yield left_out(f"{name}, whose value isn't in the file", f"Give it with --set {name}=VALUE.")
-        elif value.startswith(("/", "./")) and not name.startswith("LLAMA_ARG"):
+        elif (value.startswith("/") or _RELATIVE_FILE.fullmatch(value)) and not name.startswith("LLAMA_ARG"):
             yield left_out(
                 f"{name}, which is a path on the host", "Add it to env and volumes if it is needed."
             )

@@ -12,7 +12,7 @@ from hostagent.findings import Finding
 from hostagent.importing import bare_server, neighbours
 from hostagent.importing.bash.commands import Command
 from hostagent.importing.container import Container
-from hostagent.importing.launch import Launch, gaps_in, left_out, noted
+from hostagent.importing.launch import Launch, Option, gaps_in, left_out, noted
 from hostagent.importing.shell import Shell
 from hostagent.runtimes import RUNTIMES, secrecy
 from hostagent.runtimes.base import Runtime
@@ -21,6 +21,7 @@ from hostagent.runtimes.flags import Arguments
 HUB_CACHE = re.compile(r"/(huggingface(/hub)?|\.cache/llama\.cpp)$")
 # Of vLLM's own image, and of Red Hat's.
 IMAGE_HOMES = ("/root", "/opt/app-root/src", "/home/vllm")
+_ENVIRONMENT = re.compile(r"\b(uv|poetry|conda|pixi) run\b|(?<!\S)(source|\.) [^\s;]+")
 MODEL_FLAGS = ("--model", "-m", "--hf-repo", "-hf")
 Settings = dict[str, Any]
 
@@ -143,7 +144,12 @@ class _Translator:
         return RUNTIMES["container"], launch.entrypoint, launch.command
 
     def _take_from_script(self, server: Launch, command: Command, commands: list[Command]) -> None:
-        self._container.take(server.options)
+        self._container.take(
+            server.options + [Option("workdir", command.folder or "")] * bool(command.folder)
+        )
+        if found := _ENVIRONMENT.search(" ".join(self._launch.entrypoint + self._launch.command)):
+            fix = "Set entrypoint to the server's full path in the image."
+            self._findings.append(left_out(f"`{found[0]}`, which chose its environment", fix))
         self._findings += (*server.findings, *map(left_out, command.doubts))
         self._findings += (left_out(doubt) for doubts in command.env_doubts.values() for doubt in doubts)
         self._findings += (
@@ -253,7 +259,7 @@ class _Translator:
                     )
                     if (
                         part is settings
-                        and not path.endswith(".gguf")
+                        and self._runtime.weight_format != "gguf"
                         and not self._arguments.has("--served-model-name")
                     ):
                         settings.setdefault("served_name", path)

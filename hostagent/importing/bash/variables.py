@@ -91,5 +91,5 @@ def _addition(earlier: Variable | None, later: Variable) -> list[str] | None:
 
 
 def _doubt(name: str, flags: list[str] | None, line: int) -> str:
-    what = " ".join(flags) if flags else f"another value of {name}"
+    what = " ".join(flags) if flags else f"a value of {name}"
     return f"{what}, which the script gives only under the condition on line {line}"

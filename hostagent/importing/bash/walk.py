@@ -241,7 +241,7 @@ class Walk:
         for child in node.named_children:
             if not (name := re.match(r"[A-Za-z_]\w*", text_of(child))):
                 if exports and child.type == "command_substitution":
-                    self.unread.append(f"what `export $(…)` reads on line {self._line}")
+                    self.unread.append(f"the `export $(…)` on line {self._line}")
                 continue
             if keyword == "local" and self._locals:
                 self._locals[-1].setdefault(name[0], state.get(name[0]))
