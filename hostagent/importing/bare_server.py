@@ -93,7 +93,7 @@ def mount_paths(words: list[str], folder: Path) -> list[Mount]:
             path = os.path.normpath(folder / path)
             words[position] = head + equals + path
         paths = [path] if path.startswith("/") else re.findall(r"""["'](/[^"']+)["']""", word)
-        if _WRITTEN.match(flag):
+        if _WRITTEN.match(flag) or "cache_dir" in word:
             is_file = flag.startswith(("--log", "--lookup"))
             folders = (str(PurePosixPath(each).parent) if is_file else each for each in paths)
             mounts += (Mount(each, each) for each in folders)

@@ -53,7 +53,7 @@ def write(translation: Translation, name: str | None) -> Draft:
     body = yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
     findings = [
         replace(finding, message=secrecy.redact(show_gaps(finding.message)))
-        for finding in translation.findings
+        for finding in dict.fromkeys(translation.findings)
     ]
     for gap in dict.fromkeys(gaps):
         fix = (
@@ -99,7 +99,9 @@ def _review(name: str, body: str) -> Iterator[Finding]:
                 yield from _additions(name, profile)
     except Invalid as error:
         problems = list(error.findings)
-    yield from (replace(problem, file=None, line=None) for problem in problems)
+    for problem in problems:
+        hint = f" If only running it would show that, use: {FROM_CONTAINER}" * (problem.code == "missing-key")
+        yield replace(problem, fix=problem.fix + hint, file=None, line=None)
 
 
 def _additions(name: str, profile: Profile) -> Iterator[Finding]:

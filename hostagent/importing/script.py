@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from hostagent.findings import Finding, Invalid
-from hostagent.importing import bare_server, run_command
+from hostagent.importing import bare_server, neighbours, run_command
 from hostagent.importing.bash import syntax
 from hostagent.importing.bash.commands import Command
-from hostagent.importing.bash.walk import MAX_DEPTH, Walk
+from hostagent.importing.bash.walk import Walk
 from hostagent.importing.launch import Launch, Option, gaps_in, left_out, noted
 from hostagent.importing.shell import Shell
 
@@ -16,6 +17,8 @@ MAX_ROWS = 64
 MAX_READINGS = 200
 _STARTS_SERVER = re.compile(r"\b(podman|docker) +run\b|vllm serve|-m vllm|llama-server")
 _RUNS_TEXT = re.compile(r"(^|/)((ba|z|da)?sh|ssh)$")
+_RUNS_FILE = re.compile(r"(^|/)((ba)?sh|exec|nohup|sudo)$")
+MAX_CALL_DEPTH = 3
 _NO_ROW = re.compile(r"(?i)|0|true|false|yes|no|y|n|on|off|auto|none|-.*|.*[*?[].*")
 
 
@@ -84,14 +87,22 @@ def _with_quoted(command: Command, shell: Shell, depth: int = 0) -> Iterator[Com
     texts = [word for word in command.words[1:] if " " in word and _STARTS_SERVER.search(word)]
     if command.document and any(map(_RUNS_TEXT.search, command.words)):
         texts.append(command.document)
+    arguments = dict(shell.fixed)
+    if called := None if texts else _called_script(command):
+        texts, arguments = (
+            [called[0]],
+            {name: value for name, value in arguments.items() if not name.isdigit()} | called[1],
+        )
     is_container = run_command.creation(command.words) is not None
-    if not texts or is_container or run_command.only_talks(command.words) or depth > MAX_DEPTH:
+    if not texts or is_container or run_command.only_talks(command.words) or depth >= MAX_CALL_DEPTH:
         yield command
         return
     wrapper = [word for word in command.words if word != texts[0]]
     env = command.env | bare_server.assigned_in(wrapper)
     own = {"HOME": shell.interpolate("$HOME"), **env, "PWD": command.folder or "."}
-    for inner in Shell(own, shell.fixed).walk(texts[0]).commands:
+    if called:
+        wrapper = []
+    for inner in Shell(own, arguments).walk(texts[0]).commands:
         words = inner.words
         if (position := run_command.execution(command.words)) is not None:
             words = [*command.words[:position], *words]
@@ -106,6 +117,17 @@ def _with_quoted(command: Command, shell: Shell, depth: int = 0) -> Iterator[Com
             is_skipped=command.is_skipped or inner.is_skipped,
         )
         yield from _with_quoted(inherited, shell, depth + 1)
+
+
+def _called_script(command: Command) -> tuple[str, dict[str, str]] | None:
+    """The text of another script that the command runs, with its path and its arguments."""
+    for position, word in enumerate(command.words[:3]):
+        if word.endswith(".sh") and all(map(_RUNS_FILE.search, command.words[:position])):
+            path = Path(command.folder or ".", word)
+            arguments = {str(number): value for number, value in enumerate(command.words[position + 1 :], 1)}
+            text = neighbours.read(path)
+            return (text, {"0": str(path), "BASH_SOURCE": str(path), **arguments}) if text else None
+    return None
 
 
 def _choices(walk: Walk) -> Iterator[tuple[str, list[str]]]:

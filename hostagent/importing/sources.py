@@ -98,7 +98,10 @@ def choose(launches: list[Launch], name: str | None) -> Launch:
 
 def _by_name(launches: list[Launch]) -> dict[str, Launch]:
     if not launches:
-        fix = f"Give {_KINDS}. If only running it would show the server, start it, and then: {FROM_CONTAINER}"
+        fix = (
+            f"Give {_KINDS}. If it only calls a script, import that one. "
+            f"If only running it would show the server, start it, and then run: {FROM_CONTAINER}"
+        )
         raise Invalid.of("nothing-to-import", "There is no server in it.", fix)
     numbered = {str(number): launch for number, launch in enumerate(launches, 1)}
     names = [launch.label or launch.name or number for number, launch in numbered.items()]

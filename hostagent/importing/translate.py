@@ -12,7 +12,7 @@ from hostagent.findings import Finding
 from hostagent.importing import bare_server, neighbours
 from hostagent.importing.bash.commands import Command
 from hostagent.importing.container import Container
-from hostagent.importing.launch import Launch, Option, gaps_in, left_out, noted
+from hostagent.importing.launch import FROM_CONTAINER, Launch, Option, gaps_in, left_out, noted
 from hostagent.importing.shell import Shell
 from hostagent.runtimes import RUNTIMES, secrecy
 from hostagent.runtimes.base import Runtime
@@ -22,6 +22,12 @@ HUB_CACHE = re.compile(r"/(huggingface(/hub)?|\.cache/llama\.cpp)$")
 # Of vLLM's own image, and of Red Hat's.
 IMAGE_HOMES = ("/root", "/opt/app-root/src", "/home/vllm")
 _ENVIRONMENT = re.compile(r"\b(uv|poetry|conda|pixi) run\b|(?<!\S)(source|\.) [^\s;]+")
+_UNKNOWN_SERVER = Finding(
+    "nothing-to-import",
+    "Its command starts neither a container nor a known server.",
+    f"Import the file that it calls, or start it and run: {FROM_CONTAINER}",
+)
+_NOT_FOR_NVIDIA = re.compile(r"(?i)cpu|rocm|xpu|gaudi|tpu|/dev/kfd")
 MODEL_FLAGS = ("--model", "-m", "--hf-repo", "-hf")
 Settings = dict[str, Any]
 
@@ -193,6 +199,7 @@ class _Translator:
         image = self._launch.image
         if image is None:
             image = self._usual_image or "localhost/unknown"
+            self._findings += [_UNKNOWN_SERVER] * (self._usual_image is None)
             self._findings.append(
                 Finding(
                     "image-assumed",
@@ -214,6 +221,11 @@ class _Translator:
     def _move_secrets(self) -> None:
         container = self._container
         variables = [name for name, value in container.env.items() if secrecy.is_secret_variable(name, value)]
+        self._findings += (
+            noted(f"{name} is empty here.", "If it has a value where you run it, give that under secrets.")
+            for name, value in container.env.items()
+            if not value and secrecy.is_secret_variable(name, "?")
+        )
         for name in variables:
             del container.env[name]
         for flag in self._arguments.names():
@@ -323,6 +335,12 @@ class _Translator:
         """None leaves the runtime's default."""
         listed, has_every = self._container.gpus, self._container.has_every_gpu
         if wanted := self._runtime.gpus_wanted(settings, self._arguments):
+            if not (listed or has_every):
+                if _NOT_FOR_NVIDIA.search(" ".join([self._launch.image or "", *self._container.podman_args])):
+                    return []
+                self._findings.append(
+                    noted("It asked for no GPU, and gets one.", "For none, set `gpus: []`.")
+                )
             if len(listed) > wanted:
                 self._findings.append(
                     noted(f"The server uses only the first {wanted} of its {len(listed)} GPUs.")

@@ -342,3 +342,10 @@
     EOF
   want: {model: org/m, context: "1024"}
   codes: [image-assumed]
+- kind: an old way to give a default, and a row that is read into several variables
+  text: |
+    NAME=$1
+    if [ "x${NAME}" == "x" ]; then NAME=org/m; fi
+    read -r SEQS LEN <<< "4 2048"
+    docker run --device /dev/kfd vllm/vllm-openai-rocm $NAME --max-num-seqs $SEQS --max-model-len $LEN
+  want: {model: org/m, slots: "4", context: "2048", gpus: []}

@@ -157,3 +157,11 @@ def test_a_script_that_goes_on_for_ever_is_refused(imported, script):
         "shell-syntax",
         "nothing-to-import",
     )
+
+
+def test_a_service_s_script_is_followed_and_a_command_that_starts_no_server_is_no_profile(imported, tmp_path):
+    unit = f"[Service]\nEnvironment=LEN=512\nExecStart={tmp_path}/run.sh org/m\n"
+    settings = imported({"a.service": unit, "run.sh": "vllm serve $1 --max-model-len ${LEN:-9}"})["settings"]
+    assert (settings["model"], settings["context"]) == ("org/m", "512")
+    swap = "models:\n  one:\n    cmd: docker compose up one\n"
+    assert "--container" in imported({"swap.yaml": swap}, exit_code=1)["said"]

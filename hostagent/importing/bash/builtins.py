@@ -1,5 +1,6 @@
 """The commands that change a script's own variables."""
 
+import itertools
 import posixpath
 import re
 from dataclasses import replace
@@ -56,6 +57,10 @@ def run(expander: Expander, words: list[str], given: str | None, separators: str
             state[ARGUMENTS] = Variable.of(words[words.index("--") + 1 :])
         case "read" if given is not None and not gaps_in(given) and re.search(r" -r?a", " ".join(words)):
             expander.set(words[-1], Variable.of(given.strip().split(separators or None)))
+        case "read" if given is not None and not gaps_in(given) and all(map(str.isidentifier, operands)):
+            values = given.strip().split(separators or None, len(operands) - 1)
+            for name, value in itertools.zip_longest(operands, values[: len(operands)], fillvalue=""):
+                expander.set(name, Variable.of([value]))
         case "read" | "mapfile" | "readarray":
             for name in filter(str.isidentifier, operands):
                 # What someone types is a value from outside, like an argument.

@@ -259,7 +259,13 @@ class Walk:
         return True
 
     def _on_test_command(self, node: Node) -> Truth:
-        return self._test(self.expander.fields(text_of(node), splits=False)[1:-1])
+        self.expander.unset = []
+        words = self.expander.fields(text_of(node), splits=False)[1:-1]
+        self._tested += self.expander.unset
+        for unset in set(self.expander.unset):
+            # As in the old way of testing for an empty value, `[ "x$1" = x ]`.
+            words = [word.replace(unset, "") if unset in word and word != unset else word for word in words]
+        return self._test(words)
 
     def _test(self, words: list[str]) -> Truth:
         self._tested += (word for word in words if isinstance(word, Outside))

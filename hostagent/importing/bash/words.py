@@ -41,6 +41,8 @@ class Expander:
         """Of the variables that have been read. The caller empties it."""
         self.choices: defaultdict[str, dict[str, None]] = defaultdict(dict)
         """For each value from outside, those that the script looks for."""
+        self.unset: list[Outside] = []
+        """Likewise, those that have been read and that nothing sets."""
         self.takes_arguments = False
         self._expanded = 0
 
@@ -105,6 +107,7 @@ class Expander:
             length = len(values) if key in ("@", "*") or name in "@*" else len("".join(values))
             return [gap(name) if gaps_in("".join(values)) and len(values) == 1 else str(length)]
         values = self._operated(name, values, found["operator"], found["operand"], is_quoted)
+        self.unset += (value for value in values if isinstance(value, Outside) and value.is_unset)
         self._expanded += sum(len(value) + 1 for value in values)
         if self._expanded > MAX_EXPANDED_CHARACTERS:
             message = f"The variables expand to more than {MAX_EXPANDED_CHARACTERS // MIB} MiB."
