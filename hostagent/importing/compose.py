@@ -23,6 +23,9 @@ def launches(document: dict[str, Any], shell: Shell) -> list[Launch]:
     for name, service in document["services"].items():
         found.append(launch := _launch(name, _interpolated(_extended(service, document["services"]), shell)))
         launch.findings += map(left_out, shell.take_doubts())
+        launch.findings += [left_out("the files under include", "Import those too.")] * (
+            "include" in document
+        )
     return found
 
 

@@ -66,7 +66,13 @@ class UnitFile:
         )
 
     def expanded(self, text: str) -> str:
-        return "$".join(map(self._shell.interpolate, self.specified(text).split("$$")))
+        """Inside a word, `$NAME` without braces is left for a shell."""
+        reference = r"\$\$|\$\{\w+\}|^\$\w+$"
+        return re.sub(
+            reference,
+            lambda found: "$" if found[0] == "$$" else self._shell.interpolate(found[0]),
+            self.specified(text),
+        )
 
     def arguments(self, line: str) -> list[str]:
         """`$NAME` as a word of its own is split, and `${NAME}` isn't."""

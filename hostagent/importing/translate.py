@@ -126,9 +126,9 @@ class _Translator:
         inner = ((command, bare_server.launch(command.words, command.env)) for command in commands)
         command, server = next((pair for pair in inner if pair[1]), (None, None))
         for runtime in RUNTIMES.values():
-            is_implied = not (server or launch.entrypoint or script) and runtime.is_own_image(
-                launch.image or ""
-            )
+            image = launch.image or ""
+            is_own = runtime.is_own_image(image) or (runtime.name in image and "--model" in words)
+            is_implied = is_own and not (server or launch.entrypoint or script)
             if not (is_implied or (server and runtime.program_length(server.command))):
                 continue
             if command and server and launch.image:

@@ -349,3 +349,10 @@
     read -r SEQS LEN <<< "4 2048"
     docker run --device /dev/kfd vllm/vllm-openai-rocm $NAME --max-num-seqs $SEQS --max-model-len $LEN
   want: {model: org/m, slots: "4", context: "2048", gpus: []}
+- kind: a service whose shell builds the arguments, for a speech model
+  text: |
+    [Service]
+    Environment=LEN=448
+    ExecStart=/bin/bash -c 'ARGS="--max-model-len ${LEN}"; exec vllm serve org/whisper-small $ARGS'
+  want: {context: "448", probe: health}
+  codes: [image-assumed]

@@ -26,6 +26,12 @@ TABLES = {
         elif [ "$SIZE" = large ]; then M=org/large L=65536; fi
         exec vllm serve $M --max-model-len $L
     """,
+    "options": """
+        SIZE=small
+        while getopts s: flag; do case $flag in s) SIZE="$OPTARG" ;; esac; done
+        case $SIZE in small) LEN=4096 ;; large) LEN=65536 ;; esac
+        vllm serve org/$SIZE --max-model-len $LEN
+    """,
     "calls": """
         up() { docker run -d --name "$1" vllm/vllm-openai "org/$1" --max-model-len "$2"; }
         up small 4096 && up large 65536

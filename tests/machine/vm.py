@@ -72,7 +72,7 @@ class Machine(Reachable):
         self.disk_folder, self.memory = disk_folder, memory
         self.scratch = Path(tempfile.mkdtemp(prefix="hostagent-vm-"))
         self.ssh_port = free_port()
-        self.qemu = None
+        self.qemu, self.kernel_options = None, f"{KERNEL_OPTIONS} {FOR_SPEED}"
         base = disk_folder / "disk.img"
         if keep_changes:
             self.drive = f"file={base},format=raw"
@@ -119,7 +119,7 @@ class Machine(Reachable):
                 "qemu-system-x86_64", "-nodefaults", "-display", "none", "-no-reboot",
                 "-machine", "q35", "-accel", accelerator, "-cpu", "max", "-smp", str(self.cpus),
                 "-m", self.memory,
-                "-kernel", self.disk_folder / "vmlinuz", "-append", f"{KERNEL_OPTIONS} {FOR_SPEED}",
+                "-kernel", self.disk_folder / "vmlinuz", "-append", self.kernel_options,
                 # This kernel has NVMe built in, so it needs no initrd.
                 "-drive", f"{self.drive},if=none,id=disk", "-device", "nvme,drive=disk,serial=root",
                 "-netdev", f"user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{self.ssh_port}-:22",

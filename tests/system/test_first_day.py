@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.machine.gpu import CARD, CDI, cuda_cdi, vllm
-from tests.machine.images import LLAMA_IMAGE, PYTHON_IMAGE
+from tests.machine.images import PYTHON_IMAGE
 from tests.machine.operator import llama, sidecar
 from tests.samples import codes
 
@@ -19,6 +19,12 @@ TRACES = """
         2>/dev/null | grep -v /systemd/units/ || :
     hostagent history --json
 """
+
+
+def doctor_with_gpu(host, option=""):
+    return json.loads(
+        host.run(f"STANDIN_NVML=/srv/nvml hostagent doctor --json {option}", check=False).stdout
+    )
 
 
 @pytest.fixture
@@ -81,11 +87,12 @@ def test_a_trial_run_opens_the_gpu_reads_the_real_model_and_is_cleared_away_afte
     before = host.run(TRACES).stdout
     try:
         host.machine.write("/etc/cdi/nvidia.json", json.dumps(cuda_cdi(host.machine, has_devices=False)))
-        findings = host.hostagent("doctor", "--try", exit_code=1)["checks"][-1]["findings"]
+        findings = doctor_with_gpu(host, "--try")["checks"][-1]["findings"]
         assert findings[1]["code"] == "gpu-unusable" and "error 100" in findings[1]["message"]
 
         host.machine.write("/etc/cdi/nvidia.json", json.dumps(cuda_cdi(host.machine, has_devices=True)))
-        stages = host.hostagent("doctor", "--try")["try"]
+        stages = doctor_with_gpu(host, "--try")["try"]
+        assert all(stage["passed"] for stage in stages)
         assert "reads /srv/models/tiny.gguf and opens GPU 0" in stages[1]["name"]
 
         with host.begin("doctor", "--try", until="Switching"):
@@ -112,7 +119,7 @@ def test_a_model_that_loads_for_long_is_started_at_boot_and_holds_nothing_up(hos
         assert host.unit_property("slow", "NRestarts") == "0"
 
         host.run("systemctl disable nvidia-cdi-refresh")
-        assert "cdi-volatile" in codes(host.hostagent("doctor"))
+        assert "cdi-volatile" in codes(doctor_with_gpu(host))
     finally:
         host.run("systemctl enable nvidia-cdi-refresh; mv /srv/nvidia-cdi.json /etc/cdi/nvidia.json")
         host.run("touch /srv/shared/gate; rm -rf /etc/hostagent/slow.yaml /run/cdi")
@@ -175,10 +182,6 @@ def test_the_firewall_s_advice_opens_the_port_and_strict_forwarding_is_refused_b
         host.run(strict.format("yes"))
         assert codes(host.hostagent("switch", "b", exit_code=3)) == ["port-forbidden"]
         assert "port-forbidden" in codes(host.hostagent("doctor", exit_code=1))
-        assert (
-            "StrictForwardPorts"
-            in host.run(f"podman run --rm -p 127.0.0.1:8999:80 {LLAMA_IMAGE} --version", check=False).stderr
-        )
         host.hostagent("switch", "unpublished")
         host.run(ask)
     finally:

@@ -25,6 +25,7 @@ MAX_DEPTH = 8
 # After any other command, `&&` is taken to go on.
 _QUESTION = re.compile(r"^(\[|test |!|\(\()|\b(grep|pgrep|command -v|which|type|hash|curl|nc)\b")
 _GLOB = re.compile(r"""\*[^'"]*$""")
+_FROM_OPTION = re.compile(r"""\b(\w+)="?\$\{?(?:[12]|OPTARG)\b""")
 _READS_OPTIONS = re.compile(r"\b(shift|getopts)\b")
 _ENVIRONMENT = re.compile(r"activate|conda\.sh|/\.(bashrc|profile|bash_profile|zshrc)$|^/etc/profile")
 
@@ -348,6 +349,10 @@ class Walk:
     def _on_while_statement(self, node: Node) -> Truth:
         if _READS_OPTIONS.search(text_of(node)):
             self.expander.takes_arguments = True
+            for name in _FROM_OPTION.findall(text_of(node)):
+                # It stays at its default, but may choose a row of a table.
+                if (variable := self.expander.state.get(name)) and not gaps_in(variable.text):
+                    self.expander.set(name, replace(variable, items={"0": Outside.of(name, variable.text)}))
             return None
         self._each([child for child in node.children_by_field_name("condition") if child.is_named])
         self._choose(None, lambda: self._run(node.child_by_field_name("body")))

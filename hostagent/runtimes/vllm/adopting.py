@@ -10,6 +10,8 @@ from hostagent.runtimes.vllm import drafts
 from hostagent.runtimes.vllm.arguments import KEY_FLAGS
 
 _COUNT, _WORD = r"[1-9]\d{0,7}", r"[a-z0-9][a-z0-9_.-]*"
+DEMO_NOTE = "It ran vLLM's demonstration server. The profile runs the OpenAI one, which has no /generate."
+_SPEECH = re.compile(r"(?i)whisper|[-_]asr\b")
 POOLING_TASKS = ("embed", "embedding")
 LIFTED = {
     "context": _COUNT,
@@ -59,4 +61,9 @@ def adopt(program: Sequence[str], arguments: Arguments) -> Adopted:
         settings["probe"] = None if is_ranking else "embedding"
     if program and program[0].endswith("/vllm"):
         settings["entrypoint"] = list(program)
-    return Adopted.of(settings, arguments.take("--host") or "0.0.0.0", arguments.take("--port") or "8000")
+    notes = [DEMO_NOTE] * ("vllm.entrypoints.api_server" in program)
+    if _SPEECH.search(str(model)):
+        settings["probe"] = "health"
+        notes.append("It is taken for a speech model, which a switch can't ask for a token.")
+    adopted = Adopted.of(settings, arguments.take("--host") or "0.0.0.0", arguments.take("--port") or "8000")
+    return adopted._replace(notes=tuple(notes))
