@@ -2,7 +2,7 @@ from hostagent.host.selinux import denials_in
 
 LINE = (
     'type=AVC msg=audit({}.5:9): avc:  denied  {{ {} }} for  pid={} comm="x" path="{}" dev="tmpfs" ino=4 '
-    "scontext=system_u:system_r:{}:s0 tcontext=system_u:object_r:var_run_t:s0 tclass=sock_file permissive={}\n"
+    "scontext=system_u:system_r:{}:s0 tcontext=system_u:object_r:var_run_t:s0 permissive={}\n"
 )
 
 
