@@ -50,6 +50,8 @@ Requires:       podman
 Requires:       systemd
 # For `ss`, which finds the holder of a port.
 Requires:       iproute
+# A unit wakes its server with it. curl-minimal has it too.
+Requires:       /usr/bin/curl
 Suggests:       nvidia-container-toolkit-base
 %{?sysusers_requires_compat}
 # `dnf builddep` reads this spec in a bare clone, before the sources have been gathered.

@@ -15,4 +15,6 @@ def show_ratio(label, ours, theirs, most=None, least=None):
     """Of rounds that were taken side by side."""
     ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
     is_met = median(ratios) <= most if most else median(ratios) >= least
-    print(f"  {label:50}{spread(ratios, 3)}  target {most or least}: {'met' if is_met else 'MISSED'}")
+    doubt = "" if min(ratios) > (most or least) or max(ratios) < (most or least) else ", but within the range"
+    verdict = f"{'met' if is_met else 'MISSED'}{doubt}"
+    print(f"  {label:50}{spread(ratios, 3)}  target {most or least}: {verdict}")

@@ -1,6 +1,6 @@
 """Switches against their floors and other tools, in the test machine; the CLI and the idle daemon here.
 
-Arguments name the parts to run, of: native switches starts swaps cold profiles.
+Arguments name the parts to run, of: native switches starts swaps standby cold profiles.
 """
 
 import collections
@@ -32,7 +32,7 @@ ROUNDS = 6
 COMMAND_ROUNDS = 60
 IDLE_S = 30
 EIGHT_GPUS = "gpu 24500 500\n" * 8
-GUEST_PARTS = ["switches", "starts", "swaps", "cold", "profiles"]
+GUEST_PARTS = ["switches", "starts", "swaps", "standby", "cold", "profiles"]
 
 
 def native():
@@ -126,6 +126,8 @@ def in_guest(parts):
         "the same, against Notify=healthy": (added["model@"], added["healthy"], 1),
         "cold outage, read ahead against not": (samples["cold outage on"], samples["cold outage off"], 1),
         "200 profiles against 20": (samples["200 profiles"], samples["20 profiles"], 1.5),
+        "their reload": (samples["200 profiles: reload"], samples["20 profiles: reload"], 3),
+        "waking a frozen server, against its cold switch": (samples["woken"], samples["not woken"], 1),
     }
     for label, (ours, theirs, most) in ratios.items():
         if ours:

@@ -258,6 +258,22 @@ def swaps(server):
         swap("swap ollama")
 
 
+def standby():
+    folder = Path("/etc/hostagent")
+    for profile in "xy":
+        (folder / f"{profile}.yaml").write_text((folder / "a.yaml").read_text() + "standby: true\n")
+        run("hostagent", "switch", profile)
+    for profile in itertools.islice(itertools.cycle("xy"), ROUNDS):
+        time.sleep(SETTLE_S)
+        switch_with_steps(profile, "woken")
+    for profile in "xy":
+        (folder / f"{profile}.yaml").unlink()
+    run("hostagent", "switch", "b")
+    for profile in itertools.islice(itertools.cycle("ab"), ROUNDS):
+        time.sleep(SETTLE_S)
+        switch_with_steps(profile, "not woken")
+
+
 def cold_cache():
     """On a disk of 20 MB/s, so that these 105 MB take as long as 10 GB would on a fast one."""
     run("cp", MODEL, cold := "/srv/models/cold.gguf")
@@ -290,8 +306,9 @@ def many_profiles():
             with timed(f"{count} profiles"):
                 run("hostagent", "switch", profile)
         run("hostagent", "switch", profile)
-        with timed(f"{count} profiles: the reload after a switch", 0):
-            run("systemctl", "daemon-reload")
+        for _ in range(ROUNDS):
+            with timed(f"{count} profiles: reload", 1):
+                run("systemctl", "daemon-reload")
 
 
 def unpacked_server():
@@ -316,6 +333,7 @@ def main():
         "switches": switches,
         "starts": lambda: starts(server),
         "swaps": lambda: swaps(server),
+        "standby": standby,
         "cold": cold_cache,
         "profiles": many_profiles,
     }

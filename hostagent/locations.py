@@ -48,6 +48,11 @@ class Locations(NamedTuple):
         return self.runtime / "systemd" / self.own_units.name
 
     @property
+    def trial_units(self) -> Path:
+        """Outranks `own_units`, and is empty after a reboot."""
+        return self.passing_units.with_suffix(".control")
+
+    @property
     def podman_socket(self) -> Path:
         return self.runtime / "podman/podman.sock"
 
@@ -60,6 +65,11 @@ class Locations(NamedTuple):
     def systemctl(self) -> str:
         """For commands that a fix suggests."""
         return "systemctl" if self.is_system else "systemctl --user"
+
+
+def server_name(profile: str, revision_id: str) -> str:
+    """Of a server that is set apart: its unit's name without a suffix, and its folder's."""
+    return f"model-server@{profile}-{revision_id}"
 
 
 def of_system() -> Locations:

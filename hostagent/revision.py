@@ -18,10 +18,12 @@ from hostagent.memory import cards
 from hostagent.memory.cards import Reading
 from hostagent.memory.traits import Traits
 from hostagent.runtimes import RUNTIMES
-from hostagent.runtimes.base import CACHE_FOLDER, Release, Surroundings
+from hostagent.runtimes.base import CACHE_FOLDER, Release, StandbyMode, Surroundings
 from hostagent.runtimes.flags import Flags
 
 MODEL_FOLDERS = ("/models/target", "/models/draft")
+# Below the ports that the kernel hands out for connections.
+OWN_PORTS = range(20_000, 32_000)
 
 
 class Address(NamedTuple):
@@ -110,6 +112,9 @@ class Revision:
     """Where its gateway listens. `address` and `port` are then the server's own, behind it."""
     traits: Traits = Traits()  # noqa: RUF009
     """The model's, where they changed how the server starts."""
+    is_apart: bool = False
+    """Its server has a unit and a port of its own, so that it can be alive beside another of its group."""
+    standby: StandbyMode | None = None
 
     @functools.cached_property
     def id(self) -> str:
@@ -120,6 +125,14 @@ class Revision:
     @property
     def is_pinned(self) -> bool:
         return self.image.id is not None and all(model.files for model in self.models)
+
+    @property
+    def weights_bytes(self) -> int:
+        return sum(file.size_bytes for model in self.models for file in model.files)
+
+    @property
+    def container_name(self) -> str:
+        return f"{self.container}-{self.id}" if self.is_apart else self.container
 
     @property
     def addresses(self) -> tuple[Address, ...]:
@@ -194,7 +207,7 @@ def build(
     cache = [cache_volume(name)] if launch.keeps_cache and not has_own_cache else []
     shares_memory = Flags(profile.podman_args).value("--ipc") == "host"
     env = {**launch.env, **profile.env}
-    return Revision(
+    revision = Revision(
         profile=name,
         group=profile.group,
         runtime=profile.runtime,
@@ -224,7 +237,17 @@ def build(
         front=front,
         # A profile that already says what its model needs keeps the revision that it had without them.
         traits=Traits() if launch == runtime.launch(profile, plain) else traits,
+        standby=runtime.standby_mode(profile) if front else None,
     )
+    overlaps = (gateway := host.gateway_of(profile.group)) and gateway.overlap
+    can_move = not revision.host_network or runtime.listening_at(revision.args, address, port) is not None
+    return _set_apart(revision) if front and can_move and (revision.standby or overlaps) else revision
+
+
+def _set_apart(revision: Revision) -> Revision:
+    """Its port follows from all else, so it is the same each time that the revision is built."""
+    port = OWN_PORTS[int(revision.id, 16) % len(OWN_PORTS)]
+    return replace(moved_to(revision, Address(revision.address, port), revision.front), is_apart=True)
 
 
 def cache_volume(profile: str) -> Mount:
@@ -240,6 +263,9 @@ def addresses_of(host: Host, group: str) -> tuple[Address, Address | None]:
 
 def moved_to(revision: Revision, own: Address, front: Address | None) -> Revision:
     """The same server at another address. It needs no profile, which may have changed or gone by now."""
+    if revision.is_apart:
+        # It keeps a gateway even where its group has none any more, since it may have unguarded routes.
+        return replace(revision, front=front or own)
     moved = replace(revision, address=own.address, port=own.port, front=front)
     if not revision.host_network or own == revision.addresses[-1]:
         return moved

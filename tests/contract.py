@@ -26,9 +26,13 @@ http.server.test(http.server.SimpleHTTPRequestHandler, port=8090, bind="127.0.0.
 class Contract:
     def __init__(self, where, systemd, podman, image):
         self.where, self.systemd, self.podman, self.image = where, systemd, podman, image
-        self.lasting, self.trials = UnitFolder(where.quadlets), UnitFolder(where.trial_quadlets)
+        self.lasting, self.trials = (
+            UnitFolder(where.quadlets, where.own_units),
+            UnitFolder(where.trial_quadlets, where.trial_units),
+        )
+        self.server = None
 
-    def put(self, folder, name, *args, is_pinned=True):
+    def put(self, folder, name, *args, is_pinned=True, standby=None):
         image = self.podman.find(self.image)
         revision = Revision(
             name,
@@ -46,7 +50,14 @@ class Contract:
             args=args,
             host_network=True,
             front=Address("127.0.0.1", 8091),
+            is_apart=bool(standby),
+            standby=standby,
         )
+        if standby:
+            self.server = quadlet.server_unit(revision)
+            folder.put_server(
+                self.server.removesuffix(".service"), quadlet.render_server(revision, self.where.state)
+            )
         neighbours = dict.fromkeys(NAMES, quadlet.Neighbour("contract", ()))
         folder.write(name, quadlet.render(revision, neighbours, self.where.state))
         return revision.id
@@ -101,6 +112,27 @@ class Contract:
         assert not job.done() and self.systemd.states(A)[A].is_wanted and self.ready() == []
         assert self.systemd.stop(A).result() == "done" and job.result() in ("canceled", "failed")
 
+    def a_thin_unit_parks_its_server_and_wakes_the_same_run_unless_that_is_stopped(self):
+        self.put(self.lasting, NAMES[0], standby="freeze")
+        self.systemd.reload()
+        parked = self.where.runtime / "hostagent-serving" / self.server.removesuffix(".service") / "parked"
+        assert self.systemd.details(A).is_loaded_from(self.lasting.file(NAMES[0]))
+        assert self.systemd.start(A).result() == "done"
+        run = self.systemd.details(self.server).invocation
+        assert self.systemd.stop(A).result() == "done"
+        assert (self.ready(), self.marks(), parked.exists()) == ([], [], True)
+        assert self.systemd.states(self.server)[self.server].is_ready
+
+        assert self.systemd.start(A).result() == "done"
+        assert (self.ready(), self.systemd.details(self.server).invocation, parked.exists()) == (
+            [A],
+            run,
+            False,
+        )
+        stopping = self.systemd.stop(self.server)
+        assert self.systemd.stop(A).result() == stopping.result() == "done"
+        assert not parked.parent.exists()
+
     def a_unit_that_is_not_pinned_refuses_to_start(self):
         self.put(self.lasting, NAMES[0], is_pinned=False)
         self.systemd.reload()
@@ -127,6 +159,10 @@ class Contract:
                     self.systemd.stop(quadlet.unit_name(name)).result()
                 self.lasting.remove(name)
                 self.trials.remove(name)
+            if self.server:
+                self.systemd.stop(self.server).result()
+                self.lasting.put_server(self.server.removesuffix(".service"), None)
+                self.server = None
             self.systemd.reload()
 
 

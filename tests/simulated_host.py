@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hostagent import locations
+from hostagent.agent import standby
 from hostagent.agent.api.routes import control_server
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Progress
@@ -142,6 +143,9 @@ class SimulatedHost:
             for text in self.systemd.running.values()
         )
 
+    def on_standby(self):
+        return [revision.profile for revision in standby.parked(self.parts)]
+
     def unit_file(self, profile):
         return self.locations.quadlets / f"model@{profile}.container"
 
@@ -150,6 +154,9 @@ class SimulatedHost:
         committed = {it.profile: it.id for it in self.parts.store.committed().values()}
         assert self.serving() == committed
         assert self.parts.store.in_flight() == []
-        assert list(self.locations.trial_quadlets.glob("*")) == []
+        on_trial = (*self.locations.trial_quadlets.glob("model@*"), *self.locations.trial_units.glob("*"))
+        assert on_trial == ()
+        awake = [unit for unit in self.systemd.apart if not (self.systemd.folder(unit) / "parked").exists()]
+        assert all(unit.removesuffix(".service")[-12:] in committed.values() for unit in awake)
         self.systemd.reboot()
         assert self.serving() == committed

@@ -47,7 +47,7 @@ class Parts:
 
     def host(self) -> Host:
         """The defaults while `host.yaml` is broken, for work that must go on regardless."""
-        return load_host(self.locations.config) or Host()
+        return self.configuration().host or load_host(self.locations.config) or Host()
 
     def hub(self, host: Host) -> Hub:
         # Imported here because most switches never need it, and it is large.

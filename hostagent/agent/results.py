@@ -62,6 +62,9 @@ class SwitchRecord(Findings):
     start_s: float | None
     forced: bool
     displaced: Stored | None
+    phases_s: dict[str, float]
+    was_woken: bool
+    was_overlapped: bool
 
 
 class Switched(SwitchRecord, Verdict):
@@ -154,6 +157,12 @@ class GatewayStatus(TypedDict):
     waiting: int
 
 
+class OnStandby(TypedDict):
+    profile: str
+    revision: str
+    since: float
+
+
 class GroupStatus(Pins):
     name: str
     state: str
@@ -164,6 +173,8 @@ class GroupStatus(Pins):
     restarts: int
     start: Stored | None
     probation_until: float | None
+    standby: list[OnStandby]
+    lent_to: str | None
 
 
 class Status(Findings):

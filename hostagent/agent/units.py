@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,8 +15,8 @@ from hostagent.config.folder import Configuration
 from hostagent.findings import Failure, Finding, Invalid, Refused
 from hostagent.host import holds, unit_files
 from hostagent.host.unit_files import UnitFolder
-from hostagent.host.unit_state import UnitState, ended
-from hostagent.locations import Locations
+from hostagent.host.unit_state import UnitDetails, UnitState, ended
+from hostagent.locations import SERVING_FOLDER, Locations, server_name
 from hostagent.memory.cards import Reading
 from hostagent.revision import Revision
 from hostagent.runtimes import load_configuration
@@ -42,8 +43,8 @@ class Units:
     ) -> None:
         self._locations, self._store, self._systemd, self._generator = locations, store, systemd, generator
         self._read_gpus = read_gpus
-        self._lasting = UnitFolder(locations.quadlets)
-        self._trials = UnitFolder(locations.trial_quadlets)
+        self._lasting = UnitFolder(locations.quadlets, locations.own_units)
+        self._trials = UnitFolder(locations.trial_quadlets, locations.trial_units)
         # An earlier daemon may have died between a write and its reload.
         self._needs_reload = True
         self._written: dict[str, object] = {}
@@ -65,8 +66,46 @@ class Units:
         unit = quadlet.unit_name(profile)
         return self._systemd.states(unit).get(unit, UnitState())
 
+    def details(self, revision: Revision) -> UnitDetails:
+        """Of the profile's unit, but with the run of its server."""
+        unit = self._systemd.details(quadlet.unit_name(revision.profile))
+        if not revision.is_apart:
+            return unit
+        server = self._systemd.details(quadlet.server_unit(revision))
+        return replace(unit, invocation=server.invocation, exit_status=server.exit_status)
+
     def stop(self, profile: str) -> None:
+        """This parks a server that has standby."""
         stop_unit(self._systemd, quadlet.unit_name(profile))
+
+    def end(self, revision: Revision) -> None:
+        """Leaves no process. The server is stopped first, since its thin unit would otherwise park it."""
+        if revision.is_apart and revision in self.servers():
+            self._systemd.stop(quadlet.server_unit(revision))
+        self.stop(revision.profile)
+        if revision.is_apart and revision in self.servers():
+            self.stop_server(revision)
+
+    def stop_server(self, revision: Revision) -> None:
+        if revision.is_apart:
+            stop_unit(self._systemd, unit := quadlet.server_unit(revision))
+            self._systemd.reset_failed(unit)
+
+    def servers(self) -> list[Revision]:
+        """Those that are set apart and alive, whether they serve, start or are on standby."""
+        if self._locations.is_rehearsal or not (self._lasting.servers() or self._trials.servers()):
+            return []
+        states = self._systemd.states(server_name("*", "*"))
+        ids = (
+            unit.removesuffix(".service").rpartition("-")[2]
+            for unit, state in states.items()
+            if not state.is_idle
+        )
+        return list(filter(None, map(self._store.find_revision, ids)))
+
+    def folder_of(self, revision: Revision) -> Path:
+        """It exists while a server that is set apart is alive."""
+        return self._locations.runtime / SERVING_FOLDER / server_name(revision.profile, revision.id)
 
     def running(self) -> dict[str, Revision]:
         """By group: what runs, or is about to."""
@@ -83,7 +122,14 @@ class Units:
 
     def render(self, revision: Revision, configuration: Configuration) -> str:
         neighbours = _neighbours({**self._wanted(configuration), revision.profile: revision})
-        return self._render(revision, neighbours, self._boot_choices(configuration))
+        at_boot = revision.id in self._boot_choices(configuration)
+        return quadlet.render_all(revision, neighbours, self._locations.state, at_boot, holds.location)
+
+    def installed_texts(self, profile: str) -> str:
+        """As `render` would show them."""
+        text = self.installed_text(profile)
+        revision = self._store.find_revision(quadlet.revision_id(text))
+        return f"{text}\n{self._render_server(revision)}" if revision and revision.is_apart else text
 
     def installed_text(self, profile: str) -> str:
         return self._lasting.read(profile) or ""
@@ -164,6 +210,7 @@ class Units:
                 return False
             return True
 
+        findings += self._write_servers(wanted, on_trial)
         # The new boot choice goes first: two choices still boot one model, and none would boot nothing.
         unwritten = {
             name
@@ -181,9 +228,43 @@ class Units:
                 put(self._trials, name, None)
         if trial:
             text = self._render(trial, neighbours, set())
-            unit_files.check_with_generator(self._generator, self._locations.runtime, trial.profile, text)
+            container = self._render_server(trial) if trial.is_apart else text
+            service = unit_files.check_with_generator(
+                self._generator, self._locations.runtime, trial.profile, container
+            )
+            if self._lasting.is_thin(trial.profile) and not trial.is_apart:
+                # Nothing that Quadlet generates could outrank the lasting service.
+                text = service
             put(self._trials, trial.profile, text)
         self.findings = tuple(findings)
+
+    def _write_servers(self, wanted: dict[str, Revision], on_trial: dict[str, Revision]) -> Iterator[Finding]:
+        """A server that is alive keeps its unit, but only a profile's own revision keeps it past a reboot."""
+        if self._locations.is_rehearsal:
+            return
+        lasting = {revision for revision in wanted.values() if revision.is_apart and revision.is_pinned}
+        unsettled = (*self._store.in_flight(), *self._store.failed_undos())
+        ways_back = filter(
+            None, (self._store.find_revision(switch.previous_revision) for switch in unsettled)
+        )
+        passing = {
+            revision for revision in (*on_trial.values(), *self.servers(), *ways_back) if revision.is_apart
+        }
+        for folder, kept in ((self._trials, passing - lasting), (self._lasting, lasting)):
+            named = {server_name(revision.profile, revision.id): revision for revision in kept}
+            for name in {*named, *folder.servers()}:
+                try:
+                    text = self._render_server(named[name]) if name in named else None
+                    self._needs_reload |= folder.put_server(name, text)
+                except OSError as error:
+                    yield _unwritable(
+                        folder.path / name, named[name].profile if name in named else name, error
+                    )
+                if name not in named:
+                    self._systemd.reset_failed(f"{name}.service")
+
+    def _render_server(self, revision: Revision) -> str:
+        return quadlet.render_server(revision, self._locations.state, holds.location)
 
     def drift(self) -> Iterator[Finding]:
         """Where what systemd would run isn't what hostagent wrote."""
@@ -279,7 +360,12 @@ def _unwritable(file: Path, profile: str, error: OSError) -> Finding:
 
 
 def _neighbours(revisions: dict[str, Revision]) -> dict[str, quadlet.Neighbour]:
-    return {name: quadlet.Neighbour(revision.group, revision.gpus) for name, revision in revisions.items()}
+    """Only those that can start. systemd loads every unit that another names, at each reload."""
+    return {
+        name: quadlet.Neighbour(revision.group, revision.gpus, revision.standby == "sleep")
+        for name, revision in revisions.items()
+        if revision.is_pinned
+    }
 
 
 def _foreign(file: Path, profile: str) -> Finding:

@@ -8,11 +8,13 @@ from typing import Any
 
 import structlog
 
+from hostagent.agent import standby
 from hostagent.agent.backoff import Backoff
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import as_failure
 from hostagent.agent.rehearsal.running import clear_leftovers
 from hostagent.agent.switch import retention
+from hostagent.agent.switch.loans import Loans
 from hostagent.agent.switch.lock import HostLock
 from hostagent.agent.switch.mending import Mender
 from hostagent.agent.switch.operations import Operations
@@ -39,9 +41,11 @@ class Upkeep:
         spawn: Spawn = in_background,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """It takes no turn of its own, so `lock` is unused, and it never makes a client wait."""
+        """It takes no turn of its own, so it never makes a client wait."""
         self._parts, self._operations, self._wanted, self._clock = parts, operations, wanted, clock
         self._mender, self._backoff = Mender(operations, spawn), Backoff(parts)
+        self._loans, self._lock = Loans(operations, spawn), lock
+        self._is_waiting = False
         self._metrics: tuple[Metrics, Any] | None = None
         self._seen: object = None
         self._tidy_at = self._mend_at = math.inf
@@ -70,6 +74,7 @@ class Upkeep:
             lambda: reserve.keep(state),
             self._operations.tags.settle,
             lambda: retention.hold_models(parts),
+            self._settle_servers,
             parts.units.sync,
             parts.units.reload,
             parts.gateways.settle,
@@ -81,8 +86,12 @@ class Upkeep:
         if has_lock:
             has_lock.set()
         return all(successes) and not (
-            parts.units.findings or parts.gateways.findings or self._backoff.is_pausing
+            parts.units.findings or parts.gateways.findings or self._backoff.is_pausing or self._is_waiting
         )
+
+    def _settle_servers(self) -> None:
+        busy = [holder.group for holder in self._lock.holders() if holder.group]
+        self._is_waiting = standby.settle(self._parts, busy) | self._loans.settle(self._clock())
 
     def _mend(self) -> None:
         self._mend_at = self._clock() + RETRY_INTERVAL_S

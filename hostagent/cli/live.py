@@ -100,6 +100,8 @@ def shown_steps() -> Iterator[Callable[[str], None]]:
 
 def _title(event: Json) -> str:
     expected_s = event["expected_s"]
+    if left_s := event.get("left_s"):
+        return f"{event['text']} (about {text.duration(left_s)} left)"
     return (
         f"{event['text']} (took {text.duration(expected_s)} last time)" if expected_s else str(event["text"])
     )

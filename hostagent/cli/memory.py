@@ -88,6 +88,11 @@ def _show_plan(result: Json) -> None:
             for row in result["profiles"]
         ),
     )
+    for row in result["profiles"]:
+        if kept := row.get("standby"):
+            on_gpus = f" and {format_bytes(kept['gpu_bytes'])} of each GPU" if kept["gpu_bytes"] else ""
+            in_ram = format_bytes(kept["ram_bytes"]) if kept["ram_bytes"] else "its weights' worth"
+            click.echo(f"On standby, {row['name']} keeps about {in_ram} of RAM{on_gpus}.")
     text.show_findings(result["findings"])
 
 

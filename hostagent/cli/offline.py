@@ -38,7 +38,7 @@ def render(locations: Locations, name: str) -> str:
         other: quadlet.Neighbour(profile.group, RUNTIMES[profile.runtime].gpus(profile))
         for other, profile in configuration.profiles.items()
     }
-    return quadlet.render(unpinned, neighbours, locations.state)
+    return quadlet.render_all(unpinned, neighbours, locations.state)
 
 
 def plan(folder: Path, only: str | None, is_declared: bool) -> dict[str, Any]:

@@ -99,6 +99,11 @@ def _show_status(result: Json) -> None:
                 else f"has {gateway['running']} request(s) running"
             )
             click.echo(f"The gateway of {group['name']} {doing}, and {gateway['waiting']} waiting.")
+        for sleeper in group.get("standby", ()):
+            since = text.duration(max(time.time() - sleeper["since"], 0))
+            click.echo(
+                f"{sleeper['profile']} (revision {sleeper['revision']}) has been on standby for {since}."
+            )
         if until := group.get("probation_until"):
             left = text.duration(max(until - time.time(), 0))
             click.echo(f"{group['profile']} is on probation for {left} more; if it fails, it is rolled back.")
@@ -114,7 +119,9 @@ def _show_status(result: Json) -> None:
 def _show_history(result: Json) -> None:
     def causes(switch: Json) -> str:
         codes = [finding["code"] for finding in switch["findings"]]
-        return ", ".join(["forced"] * switch["forced"] + codes)
+        marks = {"forced": "forced", "was_woken": "woken", "was_overlapped": "overlapped"}
+        phases = [f"{name} {text.duration(seconds)}" for name, seconds in switch.get("phases_s", {}).items()]
+        return ", ".join([*(word for key, word in marks.items() if switch.get(key)), *codes, *phases])
 
     text.show_table(
         ("WHEN", "WHAT", "REVISION", "FROM", "OUTCOME", "TOOK", "BY", "NOTES"),

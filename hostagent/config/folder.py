@@ -115,6 +115,8 @@ def _load(folder: Path, review: Review) -> Configuration:
             containers[profile.container_name(name)] = name
     findings.sort(key=lambda finding: (finding.file or "", finding.line or 0))
     broken = frozenset(files.keys() - profiles.keys())
+    # A server on standby keeps a port of its own, and has routes that clients mustn't reach.
+    host = host and host.with_gateways({profile.group for profile in profiles.values() if profile.standby})
     return Configuration(folder, host, profiles, broken, (*host_findings, *findings))
 
 
@@ -186,7 +188,7 @@ def _load_host(paths: list[Path], profile_names: Iterable[str]) -> tuple[Host | 
     except Invalid as error:
         return None, list(error.findings)
     host = file.settings or Host()
-    errors = _findings(file, _group_clashes(host))
+    errors = _findings(file, [*_group_clashes(host), *_loans(host)])
     # A default or an alias that names nothing hinders only whoever asks for it.
     defaults = [file.document.finding(*mistake) for mistake in _missing_profiles(host, list(profile_names))]
     return (None if errors else host), errors + defaults
@@ -215,6 +217,22 @@ def _group_clashes(host: Host) -> Iterator[Mistake]:
     if host.metrics and (owner := owners.get(host.metrics.port, "")):
         message = f"Port {host.metrics.port} already belongs to the group {owner}."
         yield Mistake(("metrics", "port"), "port-clash", message, "Give the metrics their own port.")
+
+
+def _loans(host: Host) -> Iterator[Mistake]:
+    for name in filter(host.lenders_of, host.group_names):
+        group, place = host.group(name), _place(name, "borrows")
+        if group.start != "on-demand" or not group.idle_s or not group.gateway:
+            message = f"The group {name} would never give back what it borrows."
+            yield Mistake(place, "bad-value", message, "Give it `start: on-demand`, `idle` and `gateway`.")
+        for lender in group.borrows:
+            if lender == name or lender not in host.group_names:
+                others = [other for other in host.group_names if other != name]
+                message = f"There is no other group {lender} to borrow from."
+                yield Mistake(place, "unknown-group", message, suggest(lender, others))
+            elif host.lenders_of(lender):
+                message = f"The group {lender} borrows too, so it can't lend."
+                yield Mistake(place, "bad-value", message, "Let only one of the two borrow.")
 
 
 def _place(group: str, *keys: str) -> Place:

@@ -44,6 +44,7 @@ class Gateway(Settings):
     server_port: values.Port | None = None
     aliases: dict[_ModelName, Annotated[Alias, BeforeValidator(_alias)]] = Field(default_factory=dict)
     switching: values.Switch = False
+    overlap: values.Switch = False
     min_stay_s: values.Seconds = Field(default=120, alias="min_stay")
     drain_s: values.Seconds = Field(default=120, alias="drain")
     max_wait_s: values.Seconds = Field(default=600, alias="max_wait")

@@ -1,7 +1,7 @@
 """The settings of `host.yaml`."""
 
 from collections.abc import Collection
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import Field
 
@@ -22,6 +22,7 @@ class Group(Settings):
     start: Start = "boot"
     idle_s: values.Seconds | None = Field(None, alias="idle")
     gateway: OptionalGateway = None
+    borrows: values.Names = ()
 
 
 class DeclaredGpu(Settings):
@@ -74,6 +75,7 @@ class Host(Settings):
     start: Start = "boot"
     idle_s: values.Seconds | None = Field(default=None, alias="idle")
     gateway: OptionalGateway = None
+    borrows: values.Names = ()
     groups: dict[values.Name, Group] = Field(default_factory=dict)
     gpus: tuple[DeclaredGpu, ...] = ()
     reserved: tuple[Reservation, ...] = ()
@@ -101,6 +103,17 @@ class Host(Settings):
 
     def gateway_of(self, group: str) -> Gateway | None:
         return self.group(group).gateway if group in self.group_names else None
+
+    def lenders_of(self, group: str) -> tuple[str, ...]:
+        return self.group(group).borrows if group in self.group_names else ()
+
+    def with_gateways(self, groups: Collection[str]) -> Self:
+        """Gives each of these groups a gateway that asks for no key, unless it has one."""
+        host, plain = self, {"gateway": Gateway(keys="off")}
+        for name in (name for name in groups if not self.gateway_of(name)):
+            others = {"groups": host.groups | {name: host.group(name).model_copy(update=plain)}}
+            host = host.model_copy(update=plain if name == MAIN_GROUP else others)
+        return host
 
     def default_of(self, group: str) -> str | None:
         return self.group(group).default

@@ -210,6 +210,7 @@ class Profile(Settings):
     probe: Annotated[str, scalar(values.choice("completion", "embedding", "rerank", "health"))] | None = None
     start_timeout_s: values.Seconds | None = Field(None, alias="start_timeout")
     on_request: values.Switch = True
+    standby: values.Switch = False
     upgrade: UpgradeSettings = Field(default_factory=UpgradeSettings)
 
     def container_name(self, profile_name: str) -> str:

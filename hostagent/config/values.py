@@ -248,3 +248,7 @@ Format = Annotated[int, scalar(parse_format)]
 GpuId = Annotated[str, scalar(parse_gpu)]
 GpuIds = Annotated[tuple[GpuId, ...], BeforeValidator(_list_of_gpus), AfterValidator(_distinct)]
 Command = Annotated[tuple[Annotated[str, scalar(parse_argument)], ...], BeforeValidator(_split_command)]
+Names = Annotated[
+    tuple[Name, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+]
+"""Also written as one name."""

@@ -44,7 +44,7 @@ class Placement:
 def export(
     pins: Revision, configuration: Configuration, read_gpus: Callable[[], Reading], placement: Placement
 ) -> Json:
-    profile = configuration.profile(pins.profile).model_copy(update={"network": "private"})
+    profile = configuration.profile(pins.profile).model_copy(update={"network": "private", "standby": False})
     # A model that isn't pinned would be named by its hub id, and not by its place on the volume.
     entry = "model.gguf" if RUNTIMES[pins.runtime].weight_format == "gguf" else ""
     models = [

@@ -16,8 +16,10 @@ import msgspec
 
 import hostagent
 from hostagent.gateway.table import Table, Traffic
-from hostagent.locations import SERVING_FOLDER, Locations
+from hostagent.locations import SERVING_FOLDER, Locations, server_name
 
+CHOSEN = "chosen"
+"""In a server's folder, it sends all new requests there, even before its profile's unit is active."""
 MAX_FILE_BYTES = 4 * 2**20
 
 T = TypeVar("T")
@@ -44,6 +46,11 @@ class Door:
     def is_busy(self) -> bool:
         with self.busy_file.open() as file:
             return not try_lock(file.fileno(), fcntl.LOCK_EX)
+
+    def folder_of(self, profile: str, revision: str | None) -> Path:
+        """Where overlap is on, each request holds a shared lock on its server's folder."""
+        apart = self._serving / server_name(profile, revision or "")
+        return apart if apart.exists() else self._serving / profile
 
     def started(self) -> Iterator[tuple[str, list[str]]]:
         """Each profile whose unit is up, with its revision once it answers, as the units mark them."""

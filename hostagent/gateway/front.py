@@ -19,7 +19,7 @@ from hostagent.gateway.forwarding import Forwarder, NeverSent, Pieces, relay
 from hostagent.gateway.lane import GRACE_S, Lane
 from hostagent.gateway.names import Wish
 from hostagent.gateway.refusal import Refusal
-from hostagent.gateway.routes import Route, route_of
+from hostagent.gateway.routes import Route, is_for_sleep, route_of
 from hostagent.gateway.table import Server, Table, Traffic, key_hash
 from hostagent.locations import GATEWAY_PING, Locations
 
@@ -52,7 +52,14 @@ class Front:
             if _is_daemon(table, request):
                 return await self._for_daemon(request, lane)
             _require_key(table, request)
-            match route := route_of(request.method, request.rel_url.raw_path, table.rules.paths):
+            route = route_of(request.method, request.rel_url.raw_path, table.rules.paths)
+            if (
+                route is Route.EXTRA
+                and is_for_sleep(request.path)
+                and any(server.may_sleep for server in table.servers)
+            ):
+                route = None
+            match route:
                 case Route.WORK | Route.EXTRA:
                     return await self._work(request, table, route)
                 case Route.MODELS:
@@ -88,6 +95,7 @@ class Front:
                 lane, server = await self._enter(table, body, deadline)
                 with contextlib.ExitStack() as attempt, contextlib.suppress(NeverSent):
                     attempt.callback(lane.leave)
+                    attempt.enter_context(lane.using(server))
                     # The key may have been revoked while the request waited.
                     _require_key(self._lane(self._group).table, request)
                     answer = await self._forwarder.send(request, _for(server, body), server, table.needs_key)
@@ -116,7 +124,7 @@ class Front:
 
     async def _look(self, request: web.BaseRequest, lane: Lane, route: Route) -> web.StreamResponse:
         table = lane.table
-        if route is Route.HEALTH and lane.hold_reason():
+        if route is Route.HEALTH and (lane.hold_reason() or table.lent_to):
             # A load balancer must keep sending what the gateway is there to hold.
             return self._ending(web.json_response({"status": "switching"}))
         if server := lane.serving():

@@ -5,14 +5,16 @@ import contextlib
 import fcntl
 import os
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from hostagent.gateway import names
-from hostagent.gateway.door import Door, try_lock
+from hostagent.gateway.door import CHOSEN, Door, try_lock
+from hostagent.gateway.forwarding import NeverSent
 from hostagent.gateway.names import Wish
 from hostagent.gateway.refusal import Refusal
 from hostagent.gateway.table import Server, Table
+from hostagent.locations import server_name
 
 POLL_S = 0.02
 ASK_AGAIN_S = 0.5
@@ -86,11 +88,26 @@ class Lane:
         finally:
             self._waiters.pop(waiter, None)
         if not waiter.admitted.done():
-            cause = self.hold_reason() or "the model to start"
+            cause = self.hold_reason() or (
+                f"{self.table.lent_to} to give the GPU back" if self.table.lent_to else "the model to start"
+            )
             raise Refusal(
                 503, "wait_timeout", f"Gave up after {table.rules.max_wait_s} s of waiting for {cause}.", 30
             )
         return waiter.admitted.result()
+
+    @contextlib.contextmanager
+    def using(self, server: Server) -> Iterator[None]:
+        """The daemon moves the traffic and then waits for this lock. So the lock comes before the look."""
+        with contextlib.ExitStack() as held:
+            if self.table.rules.may_overlap:
+                with contextlib.suppress(OSError):
+                    folder = os.open(self._door.folder_of(server.profile, server.revision), os.O_RDONLY)
+                    held.callback(os.close, folder)
+                    try_lock(folder, fcntl.LOCK_SH)
+                if (serving := self.serving()) is None or serving.revision != server.revision:
+                    raise NeverSent
+            yield
 
     def leave(self, was_used: bool = True) -> None:
         self.running -= 1
@@ -130,7 +147,7 @@ class Lane:
         next_profile = None
         for waiter in list(self._waiters):
             wanted = waiter.wish or ((table.usual,) if table.usual else ())
-            if is_held or is_starting:
+            if is_held or is_starting or (table.lent_to and not serving):
                 waiter.hopeful_at = now
             elif hung:
                 # The daemon may be about to restart it.
@@ -175,6 +192,9 @@ class Lane:
 
 def _answering(table: Table, started: Mapping[str, Iterable[str]]) -> Server | None:
     answering = {revision for revisions in started.values() for revision in revisions}
-    return next(
-        (server for server in table.servers if server.revision in answering and not server.is_hung), None
-    )
+    alive = [server for server in table.servers if not server.is_hung]
+    if CHOSEN in answering:
+        for server in alive:
+            if CHOSEN in started.get(server_name(server.profile, server.revision or ""), ()):
+                return server
+    return next((server for server in alive if server.revision in answering), None)

@@ -42,3 +42,8 @@ def route_of(method: str, raw_path: str, extra_paths: Sequence[str]) -> Route | 
     is_plain = not re.search(r"%|\\|//|/\.", raw_path)
     is_extra = any(raw_path == extra or raw_path.startswith(extra.rstrip("/") + "/") for extra in extra_paths)
     return Route.EXTRA if is_plain and is_extra else None
+
+
+def is_for_sleep(path: str) -> bool:
+    """Standby opens these routes of vLLM's, which no key guards. Not even `paths` passes them."""
+    return bool(re.match(r"/(sleep|wake_up|is_sleeping|collective_rpc|server_info|reset_|release_kv)", path))

@@ -17,6 +17,7 @@ class Server:
     invocation: str | None = None
     """The run of its unit for which `api_key` was read."""
     is_hung: bool = False
+    may_sleep: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Rules:
     other_groups: dict[str, str] = field(default_factory=dict)
     """Of the fallbacks that aren't this group's."""
     paths: tuple[str, ...] = ()
+    may_overlap: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Table:
     needs_key: bool
     key_hashes: frozenset[str]
     format: int = 1
+    lent_to: str | None = None
+    """The group that has this one's GPU for now. Requests wait for its return."""
     daemon_key: str | None = field(default=None, repr=False)
     """Takes the daemon's own request past the keys, and past the hold that it has put on clients."""
 

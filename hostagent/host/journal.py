@@ -80,12 +80,15 @@ class Journal:
         return [line.decode(errors="replace") for line in lines if line.strip()]
 
     def entries(self, unit: str, lines: int, follow: bool) -> Iterator[Entry | None]:
-        """Gives None after each quiet second, so that the caller can notice that its reader has left."""
+        """Gives None after each quiet second, so that the caller can notice that its reader has left.
+
+        `unit` may be several names or patterns, with spaces between them.
+        """
         command = [
             *self._command,
             "--output=json",
             "--output-fields=MESSAGE",
-            f"{self._unit_option}={unit}",
+            *(f"{self._unit_option}={name}" for name in unit.split()),
             f"--lines={lines}",
         ]
         with subprocess.Popen(

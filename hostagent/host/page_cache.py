@@ -2,12 +2,11 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from hostagent.base.sizes import KIB, MIB
-from hostagent.host import holds
+from hostagent.base.sizes import MIB
+from hostagent.host import holds, ram
 from hostagent.revision import ModelFile
 
 PIECE_BYTES = 32 * MIB
@@ -19,8 +18,7 @@ Piece = tuple[str, int, int]
 
 def cold_pieces(files: Sequence[ModelFile]) -> list[Piece]:
     """Those not in memory yet. None at all if the files wouldn't stay there."""
-    available = re.search(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())
-    if not available or sum(file.size_bytes for file in files) > int(available[1]) * KIB * USABLE_SHARE:
+    if sum(file.size_bytes for file in files) > ram.available_bytes() * USABLE_SHARE:
         return []
     return [piece for file in files for piece in _cold(file)]
 

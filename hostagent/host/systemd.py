@@ -81,7 +81,7 @@ class Systemd:
         get = self._properties(unit)
         return UnitDetails(
             load_state=get("Unit", "LoadState"),
-            source_path=get("Unit", "SourcePath"),
+            source_path=get("Unit", "SourcePath") or get("Unit", "FragmentPath"),
             invocation=bytes(get("Unit", "InvocationID")).hex() or None,
             active_since=get("Unit", "ActiveEnterTimestamp") / 1e6 or None,
             restarts=get("Service", "NRestarts"),

@@ -77,7 +77,7 @@ class Budget:
             by_group.pop(chosen.group, None)
             if chosen.place_on(card) is not None:
                 by_group[chosen.group] = Claim(chosen.profile, chosen.claim_on(card), chosen.state, chosen)
-        profiles = sorted(by_group.values(), key=_weight, reverse=True)
+        profiles = sorted(_taking_turns(by_group, chosen).values(), key=_weight, reverse=True)
         reservations = self._reservations(card)
         # Reserved processes are among the unmanaged ones.
         if (stranger_bytes := (card.used_by(None) or 0) - self.reserved_bytes(card)) <= 0:
@@ -114,6 +114,28 @@ class Budget:
             for reservation in self._reserved
             if card.is_named(reservation.gpu)
         ]
+
+
+def _taking_turns(claims: dict[str, Claim], chosen: Demand | None) -> dict[str, Claim]:
+    """A borrower and its lenders don't run together, unless they do right now. The larger side counts."""
+    kept = dict(claims)
+    for group, claim in claims.items():
+        lenders = [name for name in (claim.demand.lenders if claim.demand else ()) if name in kept]
+        if not lenders:
+            continue
+        is_running = claim.note == "running"
+        if chosen and chosen.group == group:
+            dropped = lenders
+        elif is_running:
+            dropped = [
+                name for name in lenders if kept[name].note != "running" and kept[name].demand is not chosen
+            ]
+        elif chosen and chosen.group in lenders:
+            dropped = [group]
+        else:
+            dropped = lenders if _weight(claim) > sum(_weight(kept[name]) for name in lenders) else [group]
+        kept = {name: other for name, other in kept.items() if name not in dropped}
+    return kept
 
 
 def _making_way(claims: Sequence[Claim], card: Card, wanted_bytes: int) -> tuple[Claim, ...]:

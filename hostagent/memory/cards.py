@@ -16,6 +16,8 @@ class Process:
     """Whose unit it runs in."""
     container: str | None = None
     """Podman's ID."""
+    revision: str | None = None
+    """Only for a server that is set apart, of which a profile may have several."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,12 @@ class Card:
     def is_named(self, gpu: str) -> bool:
         return gpu == self.uuid or (gpu == str(self.index) and not self.is_slice)
 
-    def used_by(self, profile: str | None) -> int | None:
+    def used_by(self, profile: str | None, revision: str | None = None) -> int | None:
         """None for a profile means every process that hostagent doesn't run."""
-        sizes = [process.used_bytes for process in self.processes or () if process.profile == profile]
+        own = (process for process in self.processes or () if process.profile == profile)
+        sizes = [
+            process.used_bytes for process in own if revision is None or process.revision in (None, revision)
+        ]
         return None if self.processes is None or None in sizes else sum(size or 0 for size in sizes)
 
     @property

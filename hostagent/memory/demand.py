@@ -27,6 +27,8 @@ class Demand:
     findings: tuple[Finding, ...] = ()
     """From reading its models."""
     advice: tuple[Finding, ...] = ()
+    lenders: tuple[str, ...] = ()
+    """The groups that yield their card to it."""
 
     @functools.cached_property
     def totals(self) -> list[int] | None:

@@ -84,4 +84,5 @@ class Planner:
             measurement=self._measurements(measurement_key(revision, self.reading)),
             findings=tuple(findings),
             advice=tuple(runtime.advice(workload)),
+            lenders=self._host.lenders_of(revision.group),
         )

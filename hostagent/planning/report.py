@@ -7,9 +7,11 @@ from typing import Any
 from hostagent.config.folder import Configuration
 from hostagent.exits import Exit
 from hostagent.findings import Finding, Invalid
+from hostagent.memory import sleepers
 from hostagent.memory.budget import Budget, Claim, Ledger
 from hostagent.memory.demand import Demand
 from hostagent.memory.needs import Figure, Need
+from hostagent.memory.sleepers import Sleeper
 from hostagent.memory.verdict import Verdict, judge
 from hostagent.planning.planner import Planner
 from hostagent.revision import Revision
@@ -27,13 +29,15 @@ def plan(
     """`in_use` has the state of what runs or is committed, which may no longer be what the files say."""
     in_use, findings = in_use or {}, list[Finding]()
     group = configuration.profile(only).group if only else None
-    revisions = []
+    revisions, asleep_rivals = [], []
     for name in configuration.names:
         is_rival = (
             name != only and name in configuration.profiles and configuration.profiles[name].group == group
         )
         try:
             revisions += [] if is_rival else [revision_of(name)]
+            if is_rival and configuration.profiles[name].standby and (rival := revision_of(name)).standby:
+                asleep_rivals.append(_sleeper(rival, planner.demand(rival)))
         except Invalid as error:
             if name == only:
                 raise
@@ -50,12 +54,17 @@ def plan(
 
     fits = _fits(verdicts, ledgers, is_partial=bool(findings) and not only)
     findings += _without_repeats([finding for verdict in verdicts for finding in verdict.findings])
+    asleep = {
+        revision.profile: _sleeper(revision, demands[revision]) for revision in revisions if revision.standby
+    }
+    for verdict in verdicts:
+        findings += sleepers.advice(verdict.demand, budget, [*asleep.values(), *asleep_rivals])
     if planner.reading.problem and not planner.cards and any(verdict.demand.gpus for verdict in verdicts):
         findings.append(planner.reading.problem)
     return {
         "fits": fits,
         "gpus": [_gpu(ledger) for ledger in ledgers],
-        "profiles": [_profile(verdict) for verdict in verdicts],
+        "profiles": [_profile(verdict, asleep.get(verdict.demand.profile)) for verdict in verdicts],
         "findings": [asdict(finding) for finding in findings],
         "exit_code": {True: Exit.DONE, False: Exit.REFUSED, None: Exit.UNKNOWN}[fits],
     }
@@ -114,7 +123,13 @@ def _claim(claim: Claim, ledger: Ledger) -> Json:
     }
 
 
-def _profile(verdict: Verdict) -> Json:
+def _sleeper(revision: Revision, demand: Demand) -> Sleeper:
+    """Its weights move to RAM, or stay there."""
+    loaded = sum(part.bytes for need in demand.needs or () for part in (need.weights, need.draft) if part)
+    return Sleeper(demand, revision.weights_bytes or loaded or None)
+
+
+def _profile(verdict: Verdict, sleeper: Sleeper | None) -> Json:
     demand: Demand = verdict.demand
     need = max(demand.needs, key=lambda need: need.total.bytes) if demand.needs else None
     claims = [demand.claim(place) for place in range(len(demand.gpus))]
@@ -132,6 +147,8 @@ def _profile(verdict: Verdict) -> Json:
         "claimed_bytes": max((claim.bytes for claim in claims if claim), default=None if claims else 0),
         "needs": _figure(need.total) if need and need.weights else None,
         "parts": _parts(need) if need else None,
+        "standby": sleeper
+        and {"gpu_bytes": sleepers.KEPT_BYTES * bool(demand.gpus), "ram_bytes": sleeper.ram_bytes},
     }
 
 

@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from hostagent.config.folder import Mistake
 from hostagent.config.profile import Draft, ModelReference, Profile
@@ -21,10 +21,12 @@ from hostagent.runtimes.flags import Arguments, Flags
 
 CACHE_FOLDER = "/cache"
 
+StandbyMode = Literal["sleep", "freeze"]
+
 SHARED_KEYS = frozenset(
     {"format", "description", "runtime", "image", "container", "group", "gpus", "gpu_memory"}
     | {"entrypoint", "args", "env", "secrets", "volumes", "network", "selinux_label", "shm_bytes"}
-    | {"probe", "start_timeout_s", "upgrade", "podman_args", "on_request"}
+    | {"probe", "start_timeout_s", "upgrade", "podman_args", "on_request", "standby"}
 )
 MODEL_KEYS = frozenset(
     {"model", "model_revision", "quantization", "served_name", "context", "slots", "kv_cache_dtype", "draft"}
@@ -152,9 +154,21 @@ class Runtime(ABC):
     fact_pages: ClassVar[tuple[str, ...]] = ()
     """What to ask a running server for `read_pages`."""
     draft_methods: ClassVar[tuple[str, ...]] = ()
+    can_sleep: ClassVar[bool] = False
+    """Whether it can give back its GPU's memory and keep running."""
+    phases: ClassVar[Mapping[str, str]] = {}
+    """Those of a start, in their order, each with the pattern of its first line."""
+    bytecode_variable: ClassVar[str | None] = None
+    """It tells the server where to keep the code that it compiles at each start."""
 
     @abstractmethod
     def launch(self, profile: Profile, surroundings: Surroundings) -> Launch: ...
+
+    def standby_mode(self, profile: Profile) -> StandbyMode | None:
+        """None for a server that has to be stopped to free its GPU."""
+        if not profile.standby:
+            return None
+        return "freeze" if not self.gpus(profile) else "sleep" if self.can_sleep else None
 
     def sizing(self, workload: Workload) -> Sizing:
         return Unsized(declared=workload.declared)

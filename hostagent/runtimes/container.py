@@ -19,6 +19,11 @@ class Container(Runtime):
 
     def review(self, profile: Profile) -> Iterator[Mistake]:
         yield from super().review(profile)
+        if self.standby_mode(profile) and profile.network == "host":
+            message = (
+                "On standby it needs a port of its own, which hostagent can't give it on the host's network."
+            )
+            yield Mistake(("standby",), "bad-value", message, "Remove standby, or network.")
         try:
             urlsplit(profile.health or "").port  # noqa: B018
         except ValueError:

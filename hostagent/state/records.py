@@ -1,6 +1,6 @@
 """What the store keeps about the past. Stored as JSON: a new field needs a default."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from hostagent.bench.compare import Comparison
@@ -11,7 +11,7 @@ from hostagent.findings import Finding
 from hostagent.revision import Image
 from hostagent.runtimes.facts import Facts
 
-Kind = Literal["switch", "rollback", "stop", "upgrade", "trial", "wake", "idle", "restart"]
+Kind = Literal["switch", "rollback", "stop", "upgrade", "trial", "wake", "idle", "restart", "yield"]
 Outcome = Literal["done", "unchanged", "refused", "cancelled", "rolled-back", "failed", "measured"]
 
 STILL_TRYING = "rollback-retrying"
@@ -51,6 +51,18 @@ class Switch:
     forced: bool = False
     findings: tuple[Finding, ...] = ()
     displaced: Displaced | None = None
+    phases_s: dict[str, float] = field(default_factory=dict)
+    """How long each phase of the server's start took."""
+    was_woken: bool = False
+    was_overlapped: bool = False
+
+
+@dataclass(frozen=True)
+class Loan:
+    """One group has been stopped for another, and comes back when that one stops."""
+
+    lender: str
+    borrower: str
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from hostagent.state.records import (
     Episode,
     Fetched,
     Key,
+    Loan,
     Rejection,
     Start,
     Switch,
@@ -251,6 +252,15 @@ class Store:
 
     def set_candidate(self, profile: str, image_id: str | None) -> None:
         self._set_note("candidate", profile, image_id)
+
+    def loans(self) -> list[Loan]:
+        return self._notes(Loan, "loan")
+
+    def add_loan(self, loan: Loan) -> None:
+        self._set_note("loan", loan.lender, loan)
+
+    def forget_loan(self, loan: Loan) -> None:
+        self._set_note("loan", loan.lender, None)
 
     def tag_moves(self) -> list[TagMove]:
         return self._notes(TagMove, "tag-move")

@@ -13,7 +13,11 @@ from tests.injection import Killed
 from tests.machine.vm import free_port
 from tests.samples import codes
 
-STEPS = ["check", "stage", *(step for step in DISRUPTIVE_STEPS if step not in ("undo", "release", "trial"))]
+STEPS = [
+    "check",
+    "stage",
+    *(step for step in DISRUPTIVE_STEPS if step not in ("undo", "release", "room", "trial")),
+]
 
 
 def at_step(step, action):

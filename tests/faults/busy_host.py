@@ -13,10 +13,18 @@ from hostagent.findings import Failure
 from hostagent.host import page_cache
 from tests import samples
 from tests.injection import Killed
+from tests.machine.vm import free_port
 from tests.simulated_host import SimulatedHost
 
 IMAGE = "docker.io/org/server:nightly"
 SERVER = {"runtime": "container", "image": IMAGE, "gpus": [0]}
+# The profiles' settings, and the host's.
+KINDS = {
+    "plain": ({}, {}),
+    "standby": ({"standby": True, "gpus": []}, {}),
+    "overlap": ({"gpu_memory": 0.3}, {"gateway": {"overlap": True, "drain": "1s"}}),
+    "borrowing": ({"gpu_memory": 0.6}, {}),
+}
 OPERATIONS = {
     "switch": lambda host: (host.operations.switch, SwitchRequest("b")),
     "edit": lambda host: (
@@ -40,21 +48,35 @@ OPERATIONS = {
 class BusyHost(SimulatedHost):
     """Serves `a` on a GPU behind a gateway, after `b`. A request is running, and a neighbour is starting."""
 
-    def __init__(self, injector, monkeypatch):
+    def __init__(self, injector, monkeypatch, kind="plain"):
         super().__init__(injector)
+        self.shared, settings = KINDS[kind]
         self.injector, self.podman.registry[IMAGE] = injector, "2" * 64
         cdi = {"kind": "nvidia.com/gpu", "devices": [{"name": "0"}]}
         (self.locations.runtime / "cdi.json").write_text(json.dumps(cdi))
-        samples.write(self.folder, host={"port": self.port, "gateway": True})
+        samples.write(self.folder, host={"port": self.port, "gateway": True, **settings})
         self.write_own(a={}, b={})
         for name in "ba":
             assert self.ask("switch", name)["outcome"] == "done"
+        if kind == "borrowing":
+            side = {
+                "port": free_port(),
+                "gateway": True,
+                "start": "on-demand",
+                "idle": "1m",
+                "borrows": "main",
+            }
+            samples.write(self.folder, host={"port": self.port, "gateway": True, "groups": {"side": side}})
+            self.write_own(b={"group": "side"})
+            self.tidy()
         neighbours = iter([["c"]])
         monkeypatch.setattr(handover, "starting_neighbours", lambda *_: next(neighbours, []))
         monkeypatch.setattr(page_cache, "cold_pieces", lambda _: [(str(self.model), 0, 1)])
 
     def write_own(self, **profiles):
-        samples.write(self.folder, **{name: {**SERVER, **own} for name, own in profiles.items()})
+        samples.write(
+            self.folder, **{name: {**SERVER, **self.shared, **own} for name, own in profiles.items()}
+        )
 
     def attempt(self, operation, number=None, fault=None, second=(None, None)):
         """The result, or None if the daemon was killed or refused at once."""
@@ -64,7 +86,7 @@ class BusyHost(SimulatedHost):
 
             def on_event(event):
                 self.injector.note(event)
-                if event.get("step") in ("baseline", "drain", "undo"):
+                if event.get("step") in ("baseline", "drain", "undo", "overlap", "borrow"):
                     fcntl.flock(running_request, fcntl.LOCK_UN)
 
             def while_hanging():

@@ -30,8 +30,8 @@ def fresh_folders(tmp_path, monkeypatch):
 def new_host(fresh_folders, injector, gpus, monkeypatch):
     gpus("gpu 24500 500")
 
-    def make():
+    def make(kind="plain"):
         fresh_folders()
-        return contextlib.closing(BusyHost(injector, monkeypatch))
+        return contextlib.closing(BusyHost(injector, monkeypatch, kind))
 
     return make

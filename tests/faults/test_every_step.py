@@ -5,6 +5,7 @@ call of each step that changes something; `scripts/test faults` takes them all.
 """
 
 import itertools
+from functools import partial
 
 import pytest
 
@@ -52,8 +53,10 @@ def strike_all(new_host, operation, numbers, calls, strikes=STRIKES):
 
 def test_the_operations_reach_every_step_of_the_table(new_host):
     reached = {step for operation in OPERATIONS for step, _ in calls_of(new_host, operation)}
-    # The last step has no announcement of its own, and its calls follow the commit's.
-    assert {step.name for step in STEPS[:-1]} <= reached
+    for kind in ("overlap", "borrowing"):
+        reached |= {step for step, _ in calls_of(partial(new_host, kind), "switch")}
+    # The last step's calls follow the commit's, and `room` announces itself only when a sleeper has to go.
+    assert {step.name for step in STEPS[:-1]} - {"room"} <= reached
 
 
 @pytest.mark.parametrize("operation", ["failing edit"])
@@ -74,3 +77,31 @@ def test_each_step_s_first_change(new_host, operation):
 def test_every_call(new_host, operation):
     calls = calls_of(new_host, operation)
     strike_all(new_host, operation, range(len(calls)), calls)
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("kind", ["standby", "overlap"])
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_every_call_where_servers_are_set_apart(new_host, kind, operation):
+    calls = calls_of(partial(new_host, kind), operation)
+    strike_all(partial(new_host, kind), operation, range(len(calls)), calls)
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize(("fault", "cuts_power"), STRIKES)
+def test_every_call_of_a_loan_leaves_one_of_the_two_serving_and_the_lender_comes_back(
+    new_host, fault, cuts_power
+):
+    for number, call in enumerate(calls_of(partial(new_host, "borrowing"), "switch")):
+        with new_host("borrowing") as host:
+            host.attempt("switch", number, fault)
+            if cuts_power:
+                host.systemd.reboot()
+            host.restart_daemon() if fault.startswith("killed") else host.tidy()
+            host.wait(40)
+            assert len(host.serving()) == 1, (number, call)
+            assert all(len(units) <= 1 for units in host.systemd.together), (number, call)
+
+            host.ask("stop", group="side")
+            host.wait(40)
+            assert (list(host.serving()), host.parts.store.loans()) == (["a"], []), (number, call)

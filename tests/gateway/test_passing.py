@@ -9,9 +9,11 @@ import socket
 import ssl
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import msgspec
 import openai
 import pytest
 
@@ -317,3 +319,13 @@ def test_memory_stays_bounded_with_large_prompts_and_a_client_that_reads_nothing
         assert fronted.request("/v1/completions?stream", many_values).readline() == b"a\n"
         fronted.server.seen.clear()
     assert peak_mib(fronted) - before < 40, "30 bodies of 3 MiB, each of a million values"
+
+
+def test_no_path_lets_a_client_put_a_server_to_sleep(fronted):
+    fronted.open(paths=["/sleep", "/wake_up", "/collective_rpc", "/other"])
+    assert fronted.request("/sleep").status == 200
+    door = fronted.host.parts.gateways.door("main")
+    sleepers = tuple(replace(server, may_sleep=True) for server in door.table().servers)
+    door.table_file.write_bytes(msgspec.json.encode(replace(door.table(), servers=sleepers)))
+    paths = ("/sleep?level=2", "/wake_up", "/collective_rpc", "/%73leep", "/other")
+    assert [fronted.request(path).status for path in paths] == [404, 404, 404, 404, 200]

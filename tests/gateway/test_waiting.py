@@ -9,7 +9,7 @@ from hostagent.agent.gateway_control import keys
 from hostagent.agent.progress import Progress
 from hostagent.agent.switch.operations import SwitchRequest
 from hostagent.findings import Refused
-from hostagent.state.records import Switch
+from hostagent.state.records import Loan, Switch
 from tests import samples
 from tests.gateway_process import gateway_process
 from tests.machine.vm import free_port
@@ -236,3 +236,17 @@ def test_the_gateway_knows_a_new_revision_before_the_old_one_stops(fronted):
     fronted.configure()
     host.ask("switch", "a")
     assert host.ask("switch", "b", Progress(look))["revision"] in known
+
+
+def test_requests_wait_while_the_gpu_is_lent(fronted):
+    fronted.open(prelude="lane.GRACE_S = 0.05")
+    host, loan = fronted.host, Loan("main", "side")
+    host.parts.store.add_loan(loan)
+    host.parts.gateways.publish()
+    host.systemd.stop("model@a.service").result()
+    answer = fronted.pool.submit(fronted.ask)
+    fronted.until_waiting(1)
+    time.sleep(0.2)
+
+    host.tidy()
+    assert (answer.result(), host.parts.store.loans()) == ("a", [])

@@ -39,6 +39,7 @@ class Operator:
     port = 8000
     config = "/etc/hostagent"
     quadlets = "/etc/containers/systemd"
+    units = "/etc/systemd/system"
 
     def __init__(self, machine):
         self.machine = machine
@@ -111,7 +112,9 @@ class Operator:
         return self.run(f"systemctl show -P {name} model@{profile}").stdout.strip()
 
     def boot_choices(self):
-        found = self.run(f"grep -l '^WantedBy=' {self.quadlets}/model@*", check=False).stdout
+        found = self.run(
+            f"grep -l '^WantedBy=' {self.quadlets}/model@* {self.units}/model@*.service", check=False
+        ).stdout
         return [Path(path).stem.partition("@")[2] for path in found.split()]
 
     def eventually(self, script, timeout_s=180):
@@ -126,6 +129,7 @@ class Rootless(Operator):
     port = 8100
     config = "~/.config/hostagent"
     quadlets = "~/.config/containers/systemd"
+    units = "~/.config/systemd/user"
 
     def __init__(self, machine):
         super().__init__(machine)

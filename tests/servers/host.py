@@ -1,6 +1,7 @@
 """The daemon's own code, with real servers and real models."""
 
 import contextlib
+import re
 from unittest import mock
 
 import openai
@@ -57,8 +58,10 @@ class NativeHost(SimulatedHost):
         samples.write(self.folder, host=self._settings)
         self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key="-", max_retries=0)
 
-    def open_gateway(self):
-        samples.write(self.folder, host={**self._settings, "gateway": {"server_port": free_port()}})
+    def open_gateway(self, **settings):
+        samples.write(
+            self.folder, host={**self._settings, "gateway": {"server_port": free_port(), **settings}}
+        )
         self.tidy()
         # The test holds the port in systemd's place.
         self._stack.enter_context(mock.patch("hostagent.host.ports.bind_error", lambda *_: None))
@@ -78,7 +81,12 @@ class NativeHost(SimulatedHost):
         return self.parts.store.find_revision(result["revision"])
 
     def log(self, name):
-        invocation = self.systemd.invocations.get(f"model@{name}.service")
+        runs = (
+            run
+            for unit, run in reversed(self.systemd.invocations.items())
+            if re.search(rf"@{name}[.-]", unit)
+        )
+        invocation = next(runs, None)
         return self.parts.journal.run_log(invocation) if invocation else []
 
     def say(self, content="What is the capital of France?", **options):

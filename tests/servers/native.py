@@ -2,20 +2,26 @@
 
 Each unit goes through the real Quadlet generator. Its server gets exactly the arguments, variables and
 mounts of the resulting `podman run`, in a bubblewrap sandbox, and the real `wait-ready` waits for it.
+A thin unit runs the real `standby` script, whose `systemctl` and `podman` lead back here.
 """
 
 import argparse
 import json
+import os
 import re
+import shutil
+import signal
 import subprocess
 import tempfile
 import threading
 import time
 from concurrent.futures import Future
 from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from hostagent.host import server
+from hostagent.host.journal import Entry
 from hostagent.host.unit_files import install_wait_ready
 from tests.generator import command_line, generate
 from tests.servers.images import BY_ID
@@ -48,28 +54,52 @@ def podman_run(text):
     return argparse.Namespace(**vars(options), image=words[place], args=words[place + 1 :])
 
 
+class _Command(BaseHTTPRequestHandler):
+    def do_POST(self):
+        succeeds = self.server.run(self.rfile.read(int(self.headers["Content-Length"])).decode().split())
+        self.send_response(200 if succeeds else 500)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
 class Systemd(standins.Systemd):
     def __init__(self, locations):
         super().__init__(locations)
         self.state = locations.state
         self.processes, self.invocations, self.runs = {}, {}, 0
+        self._commands = ThreadingHTTPServer(("127.0.0.1", 0), _Command)
+        self._commands.run = self._run_command
+        threading.Thread(target=self._commands.serve_forever, daemon=True).start()
+        (self.state / "bin").mkdir(parents=True, exist_ok=True)
+        for name in ("systemctl", "podman"):
+            request = f'curl -sf --noproxy "*" --data "$*" 127.0.0.1:{self._commands.server_port}'
+            (self.state / "bin" / name).write_text(f"#!/bin/sh\nexec {request}\n")
+            (self.state / "bin" / name).chmod(0o755)
 
     def start(self, unit):
-        if unit.endswith(".socket") or unit in self.running:
+        if unit.endswith(".socket") or unit in self.running or unit in self.apart:
             return super().start(unit)
-        text = self.loaded[unit][1]
+        text, job = self.loaded[unit][1], Future()
         for rival in (unit, *re.findall(r"Conflicts=(model.*)", text)):
             self.stop(rival)
-        process, job = self._launch(unit, podman_run(text)), Future()
+        process = self._launch(unit, podman_run(text)) if "[Container]" in text else None
         threading.Thread(target=self._await_ready, args=(unit, text, process, job), daemon=True).start()
         return job
 
     def stop(self, unit):
         if process := self.processes.pop(unit, None):
             # The server outlives its sandbox by a moment, and keeps its port until then.
-            while subprocess.run(["pkill", "-KILL", "-r", "DRS", "-g", str(process.pid)]).returncode == 0:
+            while subprocess.run(["pkill", "-KILL", "-r", "DRST", "-g", str(process.pid)]).returncode == 0:
                 time.sleep(0.05)
             process.wait()
+        text = self.running.get(unit) or self.retrying.get(unit, "")
+        self.running.pop(unit, None)
+        if text and "[Container]" not in text:
+            self._execute(unit, text, "ExecStop(?:Post)?")
+        if folder := re.search(r"RuntimeDirectory=(.*)", text or self.apart.pop(unit, "")):
+            shutil.rmtree(self.runtime / folder[1], ignore_errors=True)
         self._end(unit)
         return super().stop(unit)
 
@@ -79,6 +109,7 @@ class Systemd(standins.Systemd):
     def close(self):
         for unit in list(self.processes):
             self.stop(unit)
+        self._commands.shutdown()
 
     def _launch(self, unit, run):
         assert run.network == "host", "Only Podman can publish a port."
@@ -99,11 +130,39 @@ class Systemd(standins.Systemd):
         return process
 
     def _await_ready(self, unit, text, process, job):
-        install_wait_ready(self.state)
-        command = re.search(r"ExecStartPost=(.*wait-ready.*)", text)[1].split()
-        is_ready = subprocess.run(command, env={"MAINPID": str(process.pid)}).returncode == 0
-        (self.running if is_ready else self.retrying).setdefault(unit, text)
+        is_ready = self._execute(unit, text, "ExecStart(?:Pre|Post)", process)
+        ready = self.apart if unit.startswith("model-server@") else self.running
+        (ready if is_ready else self.retrying).setdefault(unit, text)
         job.set_result("done" if is_ready else "failed")
+
+    def _execute(self, unit, text, keys, process=None):
+        """The unit's own scripts."""
+        install_wait_ready(self.state)
+        (folder := self.runtime / re.search(r"RuntimeDirectory=(.*)", text)[1]).mkdir(
+            parents=True, exist_ok=True
+        )
+        variables = {"PATH": f"{self.state}/bin:/usr/bin", "RUNTIME_DIRECTORY": str(folder)}
+        variables["MAINPID"] = str(process and process.pid)
+        for is_optional, line in re.findall(rf"(?m)^{keys}=(-?)(/bin/bash .*)", text):
+            command = line.replace("%t", str(self.runtime)).replace("%n", unit).split()
+            if subprocess.run(command, env=variables).returncode and not is_optional:
+                return False
+        return True
+
+    def _run_command(self, words):
+        match words:
+            case ["start", unit]:
+                return self.start(unit).result() == "done"
+            case ["stop", unit]:
+                return self.stop(unit).result() == "done"
+            case ["is-active", _, unit]:
+                return unit in self.apart
+            case ["pause" | "unpause" as verb, container]:
+                (unit,) = (
+                    unit for unit, text in self.apart.items() if f"ContainerName={container}\n" in text
+                )
+                os.killpg(self.processes[unit].pid, signal.SIGSTOP if verb == "pause" else signal.SIGCONT)
+        return True
 
 
 class Journal(standins.Journal):
@@ -111,6 +170,14 @@ class Journal(standins.Journal):
         return Path(invocation).read_text(errors="replace").splitlines()
 
     start_log = run_log
+
+    def entries(self, unit, lines, follow):
+        while unit not in self.systemd.processes:
+            time.sleep(0.1)
+            yield None
+        with Path(self.systemd.invocations[unit]).open(errors="replace") as log:
+            while True:
+                yield Entry(time.time(), line) if (line := log.readline()) else time.sleep(0.1)
 
     def last_invocation(self, unit):
         return self.systemd.invocations.get(unit)

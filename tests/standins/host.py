@@ -2,15 +2,18 @@
 
 They read the real unit files. `tests/contract.py` holds them and the real parts to the same cases.
 A server whose arguments have --die fails to start, one with --mute starts but gives no token, and one with
---slow loads until the test lets it finish.
+--slow loads until the test lets it finish. One with --sleepless can't be parked, one with --amnesiac wakes
+with another answer, and one with --greedy fails to start while another server is alive.
 """
 
 import fnmatch
+import os
 import re
 import shutil
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter
 from concurrent.futures import Future
 from dataclasses import replace
@@ -19,7 +22,7 @@ from hostagent.findings import Failure, Refused
 from hostagent.host import journal
 from hostagent.host.server import Silent
 from hostagent.host.unit_state import UnitDetails, UnitState
-from hostagent.quadlet import revision_id, unit_name
+from hostagent.quadlet import revision_id, server_unit, unit_name
 from hostagent.revision import Image
 
 STARTING, STOPPING = UnitState("activating", "start-post", "start"), UnitState("deactivating", "stop", "stop")
@@ -65,7 +68,11 @@ class _Job(Future):
 class Systemd:
     def __init__(self, locations):
         self.folders = (locations.quadlets, locations.trial_quadlets)
+        self.services = (locations.own_units, locations.trial_units)
+        self.runtime = locations.runtime
         self.loaded = {}
+        self.apart = {}
+        """The servers that are alive beneath thin units, by their own units."""
         self.running = _Running(locations.runtime)
         self.sockets = set()
         self.retrying = {}
@@ -85,17 +92,19 @@ class Systemd:
     def reload(self):
         self.reloads += 1
         files = (path for folder in self.folders for path in folder.glob("*.container"))
+        files = (*files, *(path for folder in self.services for path in folder.glob("model@*.service")))
         self.loaded = {f"{path.stem}.service": (path.resolve(), path.read_text()) for path in files}
 
     def reboot(self):
-        for unit in [*self.jobs, *self.running, *self.retrying]:
+        for unit in [*self.jobs, *self.running, *self.retrying, *self.apart]:
             self._end(unit)
-        for path in self.folders[1].glob("*"):
+        for path in (*self.folders[1].glob("*"), *self.services[1].glob("*")):
             path.unlink()
         self.reload()
         self.sockets = {link.name for link in self.wants.glob("*")}
-        for unit, (_, text) in self.loaded.items():
-            if "WantedBy=" in text:
+        for unit, (path, text) in self.loaded.items():
+            is_linked = (self.services[0] / "default.target.wants" / unit).is_symlink()
+            if is_linked if path.suffix == ".service" else "WantedBy=" in text:
                 self.start(unit).result()
 
     def start(self, unit):
@@ -113,7 +122,7 @@ class Systemd:
                 self._end(rival)
             if unit in self.jobs and not self.jobs[unit].text:
                 self.finish(self.jobs[unit])
-            if unit in self.running:
+            if unit in self.running or unit in self.apart:
                 return _finished("done")
             if unit not in self.jobs:
                 self.jobs[unit], self.restarts[unit] = _Job(self, unit, text), 0
@@ -147,6 +156,7 @@ class Systemd:
     def crash(self, unit):
         """The server dies, and systemd waits before it starts it again."""
         self.retrying[unit] = self.running[unit]
+        self._end_server(_server_of(self.running[unit]))
         self.running.pop(unit, None)
 
     def restart_crashed(self):
@@ -154,10 +164,14 @@ class Systemd:
             self.restarts[unit] += 1
             self._run(unit, self.loaded[unit][1])
 
+    def folder(self, server):
+        return self.runtime / "hostagent-serving" / server.removesuffix(".service")
+
     def _run(self, unit, text):
-        self.starts[unit] += 1
-        if any(mark in text for mark in ("--die", *self.broken)):
-            self.logs[unit] = [f"error: invalid argument: --die ({unit})"]
+        if unit.startswith("model-server@"):
+            return self._run_server(unit)
+        server = _server_of(text)
+        if (self._run_server(server) if server else self._load(unit, text)) != "done":
             self.retrying[unit] = text
             return "failed"
         self.retrying.pop(unit, None)
@@ -165,11 +179,50 @@ class Systemd:
         self.together.append(set(self.running))
         return "done"
 
+    def _load(self, unit, text):
+        self.starts[unit] += 1
+        if "--greedy" in text and self.apart:
+            self.logs[unit] = ["CUDA error: out of memory"]
+        elif any(mark in text for mark in ("--die", *self.broken)):
+            self.logs[unit] = [f"error: invalid argument: --die ({unit})"]
+        else:
+            return "done"
+        return "failed"
+
+    def _run_server(self, server):
+        if (parked := self.folder(server) / "parked").exists():
+            parked.unlink()
+            if "--amnesiac" in self.apart[server]:
+                self._end_server(server)
+        if server not in self.apart:
+            if server not in self.loaded or self._load(server, self.loaded[server][1]) != "done":
+                return "failed"
+            self.apart[server] = self.loaded[server][1]
+            self.folder(server).mkdir(parents=True)
+        return "done"
+
     def _end(self, unit):
         if job := self.jobs.pop(unit, None):
             job.set_result("canceled" if job.text else "done")
+        text = self.running.get(unit, "")
+        # The unit's present file says how it stops.
+        if (server := _server_of(text)) in self.apart and _server_of(self.loaded.get(unit, ("", ""))[1]):
+            if re.search(" (sleep|freeze) ", text) and "--sleepless" not in self.apart[server]:
+                (self.folder(server) / "chosen").unlink(missing_ok=True)
+                (self.folder(server) / "parked").touch()
+                os.utime(self.folder(server) / "parked", ns=(time.time_ns(),) * 2)
+            else:
+                self._end_server(server)
+        self._end_server(unit)
         self.running.pop(unit, None)
         self.retrying.pop(unit, None)
+
+    def _end_server(self, server):
+        if self.apart.pop(server, None):
+            shutil.rmtree(self.folder(server))
+            for unit in [unit for unit, text in self.running.items() if _server_of(text) == server]:
+                self.retrying[unit] = self.running[unit]
+                self.running.pop(unit, None)
 
     def cpu_s(self, unit):
         return self.cpu_used_s[unit]
@@ -187,7 +240,9 @@ class Systemd:
     def states(self, pattern):
         with self._lock:
             states = dict.fromkeys(self.retrying, UnitState("activating", "auto-restart"))
-            states |= dict.fromkeys([*self.running, *self.sockets], UnitState("active", "running"))
+            states |= dict.fromkeys(
+                [*self.running, *self.apart, *self.sockets], UnitState("active", "running")
+            )
             states |= {unit: STARTING if job.text else STOPPING for unit, job in self.jobs.items()}
         return {unit: states[unit] for unit in fnmatch.filter(states, pattern)}
 
@@ -217,6 +272,9 @@ class Journal:
 
     start_log = run_log
 
+    def entries(self, unit, lines, follow):
+        return (journal.Entry(time.time(), line) for line in self.systemd.logs.get(unit, []))
+
 
 class Servers:
     def __init__(self, systemd, podman):
@@ -226,7 +284,8 @@ class Servers:
 
     def silence(self, profile):
         """Until it is started again."""
-        self.silent_runs.add(self.systemd.run_of(unit_name(profile)))
+        unit = _server_of(self.systemd.running.get(unit_name(profile), "")) or unit_name(profile)
+        self.silent_runs.add(self.systemd.run_of(unit))
 
     def activity(self, revision, metrics, api_key):
         if self.work is None:
@@ -237,7 +296,9 @@ class Servers:
         return {}
 
     def is_healthy(self, revision):
-        text = self.systemd.running.get(unit := unit_name(revision.profile), "--mute")
+        text = (self.systemd.running | self.systemd.apart).get(unit := server_unit(revision), "--mute")
+        if (self.systemd.folder(unit) / "parked").exists():
+            return False
         is_silent = "--mute" in text or self.systemd.run_of(unit) in self.silent_runs
         return not is_silent and revision_id(text) == revision.id
 
@@ -245,9 +306,10 @@ class Servers:
         return any(it.is_running for it in self.podman.containers())
 
     def gateway_answers(self, entrance):
-        if self.systemd.is_gateway_broken:
-            self.systemd.restarts["hostagent-gateway@main.service"] += 1
-        return not self.systemd.is_gateway_broken
+        # The key comes from the table, without which no gateway starts.
+        if is_dead := self.systemd.is_gateway_broken or not entrance.api_key:
+            self.systemd.restarts.update(unit.replace(".socket", ".service") for unit in self.systemd.sockets)
+        return not is_dead
 
     def verify_at(self, entrance, revision):
         if not self.is_healthy(revision):
@@ -322,6 +384,11 @@ class Podman:
 
     def _change(self, container_id, **changes):
         self.by_hand[container_id] = replace(self.by_hand[container_id], **changes)
+
+
+def _server_of(text):
+    """The unit that a thin one wakes."""
+    return found[1] if (found := re.search(r"standby wake (\S+)", text)) else None
 
 
 def _finished(result):

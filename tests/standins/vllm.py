@@ -15,12 +15,17 @@ Variables that begin with STANDIN_ give it its traits:
   THINKS       how many tokens it thinks before it answers
   SEES         it takes images
   DIE          it doesn't start
+  SLEEP        a file that says how its sleep goes wrong: refuses, keeps (its memory) or forgets (its weights)
+
+Sleep mode follows the source of 0.35: its routes need VLLM_SERVER_DEV_MODE and no key, /health goes on
+answering, and a request waits until someone wakes the server. No real GPU has confirmed that.
 """
 
 import argparse
 import json
 import os
 import sys
+import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -49,6 +54,20 @@ class Server(ThreadingHTTPServer):
         self.answers, self.prompts = dict(ANSWERS), []
         self.prompted = self.generated = self.running = 0
         self.refusal = lambda request: None
+        self.has_sleep_routes, self.held_mib, self.word, self.awake = False, 0, " blue", threading.Event()
+        self.awake.set()
+
+    def sleep_or_wake(self, route):
+        """Whether that worked."""
+        flaw = Path(self.traits()["SLEEP"]).read_text().strip() if "SLEEP" in self.traits() else ""
+        if route == "/wake_up":
+            self.word = "!!!!" if flaw == "forgets" else self.word
+            hold_memory(self.held_mib)
+            self.awake.set()
+        elif flaw != "refuses":
+            hold_memory(self.held_mib if flaw == "keeps" else 1200)
+            self.awake.clear()
+        return flaw != "refuses"
 
     def metrics(self):
         figures = {
@@ -71,9 +90,14 @@ class Handler(BaseHTTPRequestHandler):
             "/metrics": self.server.metrics(),
             "/v1/models": {"data": [{"id": self.server.name, "max_model_len": CONTEXT}]},
         }
+        if self.server.has_sleep_routes:
+            pages["/is_sleeping"] = {"is_sleeping": not self.server.awake.is_set()}
         return self.send(pages[self.path]) if self.path in pages else self.send({"detail": "Not Found"}, 404)
 
     def do_POST(self):
+        if self.server.has_sleep_routes and (route := self.path.partition("?")[0]) in ("/sleep", "/wake_up"):
+            return self.send({}, 200 if self.server.sleep_or_wake(route) else 500)
+        self.server.awake.wait()
         request, name = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server.name
         if status := self.server.refusal(request):
             return self.send({"error": "refused"}, status)
@@ -84,7 +108,9 @@ class Handler(BaseHTTPRequestHandler):
         if "input" in request or "documents" in request:
             return self.pool(request)
         if "messages" not in request:
-            return self.send({"model": name, "usage": {"completion_tokens": 1}})
+            return self.send(
+                {"model": name, "choices": [{"text": self.server.word}], "usage": {"completion_tokens": 1}}
+            )
         if isinstance(prompt := request["messages"][0]["content"], list):
             return self.look(prompt)
         prompt_tokens = len(prompt.split()) * 5 // 4 + 20
@@ -149,6 +175,10 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+def hold_memory(size_mib):
+    Path("/proc/self/comm").write_text(f"gpu:0:{size_mib}")
+
+
 def start_log(backend, asked_backend, kv_tokens):
     automatic = f"Using {backend} attention backend out of potential backends: ['{backend}', 'TRITON_ATTN']."
     lines = [
@@ -176,6 +206,7 @@ def main():
     ):
         parser.add_argument(f"--{flag}")
     parser.add_argument("--gpu-memory-utilization", type=float, default=0.92)
+    parser.add_argument("--enable-sleep-mode", action="store_true")
     if "--help=all" in sys.argv:
         return parser.print_help()
     options = parser.parse_args()
@@ -188,14 +219,15 @@ def main():
         sys.exit("RuntimeError: The NVIDIA driver on your system is too old (found version 12080).")
     while not Path(traits["GATE"]).exists():
         time.sleep(0.1)
-    Path("/proc/self/comm").write_text(
-        f"gpu:0:{int(int(traits['GPU_MIB']) * options.gpu_memory_utilization)}"
-    )
+    hold_memory(held_mib := int(int(traits["GPU_MIB"]) * options.gpu_memory_utilization))
     kv_tokens = int(Path(traits["KV_TOKENS"]).read_text())
     print(*start_log(traits.get("BACKEND", "FLASHINFER"), options.attention_backend, kv_tokens), sep="\n")
     print("INFO:     Application startup complete.", flush=True)
     address = options.host, int(options.port)
-    return Server(address, options.served_model_name, lambda: traits, kv_tokens=kv_tokens).serve_forever()
+    server = Server(address, options.served_model_name, lambda: traits, kv_tokens=kv_tokens)
+    server.has_sleep_routes = options.enable_sleep_mode and "VLLM_SERVER_DEV_MODE" in os.environ
+    server.held_mib = held_mib
+    return server.serve_forever()
 
 
 if __name__ == "__main__":

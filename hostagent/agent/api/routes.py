@@ -25,6 +25,7 @@ from hostagent.agent.workers import in_background
 from hostagent.config.host import MAIN_GROUP
 from hostagent.exporting import endpoints, kserve
 from hostagent.findings import Invalid
+from hostagent.locations import server_name
 from hostagent.quadlet import unit_name
 from hostagent.revision import rebuild
 
@@ -108,7 +109,8 @@ class _Questions:
         raise Invalid.of("unknown-switch", f"There is no switch {number}.", "See `hostagent history`.")
 
     def _logs(self, call: Call) -> Answer:
-        unit = unit_name(self._profile_to_read(call))
+        name = self._profile_to_read(call)
+        unit = f"{unit_name(name)} {server_name(name, '?' * 12)}.service"
         self._parts.journal.require_readable()
         entries = self._parts.journal.entries(unit, call.count("lines", 100), "follow" in call.query)
         return ({"event": "line", **asdict(entry)} if entry else None for entry in entries)

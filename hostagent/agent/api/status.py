@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from hostagent import revision as revisions
-from hostagent.agent import results
+from hostagent.agent import results, standby
 from hostagent.agent.gateway_control.sockets import GatewayUnits
 from hostagent.agent.parts import Parts
 from hostagent.agent.switch import probation
@@ -20,7 +20,7 @@ from hostagent.planning.listing import list_profiles
 from hostagent.planning.planner import Planner
 from hostagent.planning.report import gpus_in_use
 from hostagent.planning.shapes import Shapes
-from hostagent.quadlet import unit_name
+from hostagent.quadlet import server_unit, unit_name
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.diagnosis import diagnose
@@ -39,7 +39,9 @@ def status(parts: Parts) -> results.Status:
         groups.append(group := _group(parts, name, revision, state, committed.get(name)))
         if all(switch.group != name for switch in in_flight):
             findings += _unattended(parts, name)
-            if revision:
+            if revision and group["lent_to"] and group["state"] == "stopped":
+                findings.append(_lent(revision, group["lent_to"], is_due=group["lent_to"] not in running))
+            elif revision:
                 findings += _findings(parts, configuration, revision, committed.get(name), group["state"])
     for switch in parts.store.failed_undos():
         findings += (found for found in switch.findings if found.code in ("rollback-failed", STILL_TRYING))
@@ -75,7 +77,7 @@ def profiles(parts: Parts) -> dict[str, Any]:
 def _group(
     parts: Parts, name: str, revision: Revision | None, state: UnitState, committed: Revision | None
 ) -> results.GroupStatus:
-    unit = parts.systemd.details(unit_name(revision.profile)) if revision else None
+    unit = parts.units.details(revision) if revision else None
     start = parts.store.start(revision.profile) if revision else None
     is_silent = revision and state.is_ready and not parts.servers.is_healthy(revision)
     term = probation.of(parts, revision, time.time(), {}) if revision else None
@@ -85,6 +87,12 @@ def _group(
         **pins,
         "committed": committed.profile if committed else None,
         "probation_until": term.ends_at if term else None,
+        "standby": [
+            {"profile": sleeper.profile, "revision": sleeper.id, "since": since}
+            for sleeper, since in standby.parked(parts).items()
+            if sleeper.group == name
+        ],
+        "lent_to": next((loan.borrower for loan in parts.store.loans() if loan.lender == name), None),
         "state": "not-answering" if is_silent else _state(state),
         "url": parts.gateways.url(revision) if revision else None,
         "gateway": _gateway(parts, name) if revision and revision.front else None,
@@ -108,6 +116,15 @@ def _unattended(parts: Parts, group: str) -> Iterator[Finding]:
                 return
         if switch.outcome in ("done", "unchanged") and switch.kind not in probation.ROUTINE:
             return
+
+
+def _lent(revision: Revision, borrower: str, is_due: bool) -> Finding:
+    name = revision.profile
+    if is_due:
+        message = f"{name} lent its GPU to the group {borrower}, and hasn't come back yet."
+        return Finding("gpu-lent", message, "If that lasts, see `hostagent history`.", "warning", name)
+    message = f"{name} has lent its GPU to the group {borrower}, and comes back when that is idle."
+    return Finding("gpu-lent", message, f"To end that now: hostagent stop --group {borrower}", "info", name)
 
 
 def _gateway(parts: Parts, group: str) -> results.GatewayStatus:
@@ -188,7 +205,10 @@ def profile_to_read(parts: Parts, name: str | None, group: str) -> str:
 
 def diagnosis(parts: Parts, name: str) -> dict[str, Any]:
     """Of a profile's last run."""
-    unit = unit_name(name)
+    tried = next((switch.revision for switch in parts.store.history(1, name) if switch.profile == name), None)
+    is_running = parts.units.state(name).is_wanted
+    last = (not is_running and parts.store.find_revision(tried)) or parts.units.installed(name)
+    unit = server_unit(last) if last else unit_name(name)
     parts.journal.require_readable()
     if (invocation := parts.systemd.details(unit).invocation or parts.journal.last_invocation(unit)) is None:
         raise Invalid.of("no-log", f"The journal has no run of {name}.", f"Start it: hostagent switch {name}")

@@ -52,8 +52,7 @@ class Hold:
         deadline = time.monotonic() + drain_s
         while self.has_running_requests:
             if time.monotonic() > deadline:
-                message = f"Requests were still running after {drain_s} s, and weren't waited for."
-                return [Finding("requests-cut", message, "Raise gateway.drain in host.yaml.", "warning")]
+                return [requests_cut(drain_s)]
             check()
             time.sleep(POLL_S)
         return []
@@ -66,3 +65,8 @@ class Hold:
 
     def _turned_away(self) -> int:
         return traffic.turned_away if (traffic := self._door.traffic()) else 0
+
+
+def requests_cut(drain_s: int) -> Finding:
+    message = f"Requests were still running after {drain_s} s, and weren't waited for."
+    return Finding("requests-cut", message, "Raise gateway.drain in host.yaml.", "warning")

@@ -131,6 +131,8 @@ class OnDemand:
 
     def _is_its_turn(self, name: str, group: str) -> bool:
         running, host = self._parts.units.running().get(group), self._parts.host()
+        if any(loan.lender == group for loan in self._parts.store.loans()):
+            return False
         if running is None or running.profile == name:
             return running is None or self._parts.units.state(name).awaits_restart
         settings = host.gateway_of(group)

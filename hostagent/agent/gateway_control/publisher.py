@@ -22,7 +22,7 @@ from hostagent.gateway.door import Door
 from hostagent.gateway.table import Rules
 from hostagent.host.disk import replace_file
 from hostagent.locations import Locations
-from hostagent.quadlet import unit_name
+from hostagent.quadlet import server_unit
 from hostagent.revision import Address, Revision
 from hostagent.runtimes import RUNTIMES
 
@@ -42,16 +42,11 @@ class Publisher:
         with self._publishing:
             configuration = self._parts.configuration()
             behind = [revision for revision in self._revisions() if revision.front]
-            for group, front in (
-                {revision.group: revision.front for revision in behind} | self.fronts(configuration)
-            ).items():
-                if front or Door(self._parts.locations, group).table_file.exists():
-                    self._publish(
-                        configuration,
-                        group,
-                        front,
-                        [revision for revision in behind if revision.group == group],
-                    )
+            fronts = self.fronts(configuration)
+            for group in {*fronts, *(revision.group for revision in behind)}:
+                own = [revision for revision in behind if revision.group == group]
+                if own or fronts.get(group) or Door(self._parts.locations, group).table_file.exists():
+                    self._publish(configuration, group, fronts.get(group), own)
 
     def fronts(self, configuration: Configuration) -> dict[str, Address | None]:
         """A gateway comes and goes with a switch, as all else does. An empty group follows its file."""
@@ -102,7 +97,10 @@ class Publisher:
         had_keys = bool(earlier and earlier.needs_key and store.has_lost_essentials())
         usual = self._usual_profile(configuration.host, group, rules)
         table = tables.table(group, is_exposed or had_keys, rules, servers, usual, store.client_keys())
-        table = replace(table, daemon_key=(earlier and earlier.daemon_key) or secrets.token_urlsafe(32))
+        lent_to = next((loan.borrower for loan in store.loans() if loan.lender == group), None)
+        table = replace(
+            table, lent_to=lent_to, daemon_key=(earlier and earlier.daemon_key) or secrets.token_urlsafe(32)
+        )
         if table == earlier:
             return
         try:
@@ -113,7 +111,7 @@ class Publisher:
 
     def _run_with_key(self, revision: Revision) -> str | None:
         has_key = RUNTIMES[revision.runtime].api_key_variable in dict(revision.secrets)
-        return self._parts.systemd.details(unit_name(revision.profile)).invocation if has_key else None
+        return self._parts.systemd.details(server_unit(revision)).invocation if has_key else None
 
     def _usual_profile(self, host: Host | None, group: str, rules: Rules) -> str | None:
         """What a request gets that names no profile."""

@@ -36,6 +36,7 @@ def rules(configuration: Configuration, group: str, earlier: Rules | None) -> Ru
         ),
         is_on_demand=bool(own and own.start == "on-demand"),
         may_switch=settings.switching,
+        may_overlap=settings.overlap,
         # A broken file can't say that it allows a request to start it, unless it did before.
         barred=(
             *(name for name, profile in profiles.items() if not profile.on_request),
@@ -64,7 +65,13 @@ def servers(
         names = RUNTIMES[revision.runtime].served_names(revision.args, dict(revision.env))
         found.append(
             Server(
-                revision.profile, revision.id, names, revision.port, profile.context if profile else None, key
+                revision.profile,
+                revision.id,
+                names,
+                revision.port,
+                profile.context if profile else None,
+                key,
+                may_sleep=revision.standby == "sleep",
             )
         )
     pulled = {server.profile for server in found}

@@ -52,13 +52,15 @@ class Attempt:
         self.previous = store.find_revision(record.previous_revision)
         self.resolve: Resolve = lambda: self.target
         self.trial: Trial | None = None
+        self.borrow: Callable[[str], Switch] | None = None
+        """Makes a group yield its GPU."""
         self.step = record.step
         """The one that the walk has reached. It is stored only if it has something to do."""
         self.handover: Handover | None = None
         self.last_run: Run | None = None
         self.starting_since: float | None = None
         self.is_old_hung = False
-        self.is_new_on_gpus = False
+        self.is_new_on_gpus = self.is_tried = False
         self.may_cancel_undo = False
 
     def begin(self, text: str, expected_s: float | None = None) -> None:

@@ -6,10 +6,10 @@ to do, and may run any number of times.
 
 from typing import Protocol
 
-from hostagent.agent import uses
+from hostagent.agent import standby, uses
 from hostagent.agent.gateway_control import reaching
 from hostagent.agent.gateway_control.keeper import UsesGateways
-from hostagent.agent.switch import handover, starting, takeover
+from hostagent.agent.switch import handover, overlap, starting, takeover
 from hostagent.agent.switch.attempt import Attempt
 from hostagent.agent.switch.handover import Handover
 from hostagent.findings import Failure
@@ -20,10 +20,13 @@ from hostagent.revision import Revision
 class Stopping(handover.Uses, uses.ModelUnits, Protocol): ...
 
 
+class Withdrawing(uses.ModelUnits, uses.Logs, Protocol): ...
+
+
 class Units(uses.ModelUnits, UsesGateways, Protocol): ...
 
 
-class Restoring(takeover.Uses, uses.State, reaching.Uses, Protocol): ...
+class Restoring(takeover.Uses, uses.State, reaching.Uses, uses.Gpus, Protocol): ...
 
 
 def stop_new(attempt: Attempt, parts: Stopping) -> None:
@@ -33,7 +36,8 @@ def stop_new(attempt: Attempt, parts: Stopping) -> None:
         if attempt.handover is None and target.gpus:
             attempt.handover = Handover(parts, target)
             attempt.is_new_on_gpus = not parts.units.state(target.profile).is_idle
-        parts.units.stop(target.profile)
+        _let_finish(attempt, parts)
+        parts.units.end(target)
         parts.systemd.reset_failed(unit_name(target.profile))
 
 
@@ -51,7 +55,7 @@ def restore_old(attempt: Attempt, parts: Restoring) -> None:
         _restore_revision(attempt, parts, previous)
     elif target:
         if parts.units.is_installed(target):
-            parts.units.stop(target.profile)
+            parts.units.end(target)
         starting.explain(attempt, parts)
     if target and (displaced := attempt.record.displaced):
         attempt.progress.step("undo", f"Starting the container {displaced.name} again")
@@ -60,10 +64,28 @@ def restore_old(attempt: Attempt, parts: Restoring) -> None:
         attempt.while_undoing(lambda: takeover.restore(parts, displaced, target.start_timeout_s))
 
 
+def stop_beside(attempt: Attempt, parts: Withdrawing) -> None:
+    """Of a server that was started beside the old one, and that its profile's unit never took up."""
+    target = attempt.target
+    if target and target != attempt.previous and target.is_apart and not standby.is_parked(parts, target):
+        if overlap.has_traffic(parts, target):
+            _let_finish(attempt, parts)
+        starting.explain(attempt, parts)
+        if target in parts.units.servers():
+            parts.units.stop_server(target)
+
+
 def unstage_unit(attempt: Attempt, parts: Units) -> None:
     parts.units.sync(ending=attempt.record.group)
     if attempt.previous and attempt.previous.front:
         parts.gateways.publish()
+
+
+def _let_finish(attempt: Attempt, parts: uses.ModelUnits) -> None:
+    """After an overlap, clients are already on the server that is withdrawn."""
+    if attempt.target and overlap.has_traffic(parts, attempt.target):
+        with attempt.incidentally("let running requests finish"):
+            attempt.report(*attempt.hold.drain(lambda: None))
 
 
 def _restore_revision(attempt: Attempt, parts: Restoring, previous: Revision) -> None:
@@ -87,7 +109,12 @@ def _restore_revision(attempt: Attempt, parts: Restoring, previous: Revision) ->
     else:
         # The failed run's log is read while the old model loads, so that it costs no downtime.
         starting.explain(attempt, parts)
-        starting.require_started(attempt, parts, previous, attempt.while_undoing(await_start))
+        try:
+            starting.require_started(attempt, parts, previous, attempt.while_undoing(await_start))
+        except Failure:
+            # The next round then has the card to itself.
+            starting.has_made_room(attempt, parts, previous)
+            raise
     attempt.while_undoing(lambda: _ask(parts, previous))
     if previous.front:
         with attempt.incidentally("update the gateway"):

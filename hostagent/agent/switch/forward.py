@@ -4,17 +4,20 @@ import time
 from dataclasses import replace
 from typing import Protocol
 
-from hostagent.agent import uses
+from hostagent.agent import standby, uses
 from hostagent.agent.gateway_control import reaching
 from hostagent.agent.gateway_control.keeper import UsesGateways
 from hostagent.agent.progress import as_failure
-from hostagent.agent.switch import handover, preflight, starting, takeover
+from hostagent.agent.switch import handover, overlap, preflight, starting, takeover
 from hostagent.agent.switch.attempt import Attempt, NothingToDo, OnlyMeasured, StartAgain
 from hostagent.agent.switch.handover import Handover
-from hostagent.findings import Failure
+from hostagent.agent.watch import memory_check
+from hostagent.findings import Failure, Finding
 from hostagent.host import page_cache
+from hostagent.quadlet import may_share_gpu
 from hostagent.revision import Revision
 from hostagent.runtimes.diagnosis import on_cpu
+from hostagent.state.records import Loan
 
 TURN_POLL_S = 0.5
 
@@ -25,7 +28,7 @@ class Units(uses.State, uses.ModelUnits, UsesGateways, Protocol): ...
 class Installing(Units, uses.Settings, Protocol): ...
 
 
-class Servers(reaching.Uses, uses.State, uses.Gpus, Protocol): ...
+class Servers(reaching.Uses, uses.State, uses.Gpus, uses.ModelHub, Protocol): ...
 
 
 class Stopping(takeover.Uses, UsesGateways, Protocol): ...
@@ -52,7 +55,10 @@ def resolve(attempt: Attempt, parts: Servers) -> None:
         if target and target.front:
             parts.gateways.arrange(target.group, target.front)
             _reach(attempt, parts, target)
-        raise NothingToDo
+        if attempt.record.kind != "stop" or not any(
+            sleeper.group == attempt.record.group for sleeper in standby.parked(parts)
+        ):
+            raise NothingToDo
 
 
 def check_host(attempt: Attempt, parts: preflight.Uses) -> None:
@@ -65,9 +71,14 @@ def check_host(attempt: Attempt, parts: preflight.Uses) -> None:
         )
 
 
-def read_weights(attempt: Attempt, parts: uses.Settings) -> None:
+def read_weights(attempt: Attempt, parts: Installing) -> None:
     is_serving = (attempt.previous and not attempt.is_old_hung) or attempt.record.displaced
-    if attempt.target and is_serving and parts.host().read_ahead:
+    if (
+        attempt.target
+        and is_serving
+        and parts.host().read_ahead
+        and not standby.is_parked(parts, attempt.target)
+    ):
         files = [file for model in attempt.target.models for file in model.files]
         if pieces := page_cache.cold_pieces(files):
             attempt.begin("Reading the weights into memory")
@@ -94,8 +105,31 @@ def stage_unit(attempt: Attempt, parts: Servers) -> None:
             reaching.await_gateway(parts, attempt.target, attempt.progress.check)
 
 
-def drain(attempt: Attempt, parts: uses.ModelUnits) -> None:
+def borrow_gpus(attempt: Attempt, parts: Servers) -> None:
+    """The daemon's upkeep brings the lenders back, however this switch ends."""
+    target = attempt.target
+    if not (target and target.gpus and attempt.borrow):
+        return
+    for group in parts.host().lenders_of(target.group):
+        lender = parts.units.running().get(group)
+        if lender and may_share_gpu(lender.gpus, target.gpus) and not memory_check.fits_beside(parts, target):
+            attempt.begin(f"Borrowing the GPU from {lender.profile}")
+            parts.store.add_loan(Loan(group, target.group))
+            parts.gateways.publish()
+            release = Handover(parts, lender)
+            if (yielded := attempt.borrow(group)).outcome not in ("done", "unchanged"):
+                raise Failure(*yielded.findings)
+            if not standby.is_parked(parts, lender):
+                release.await_release(lender, target, attempt.progress.check)
+
+
+def drain(attempt: Attempt, parts: Servers) -> None:
     """From here to the end, a gateway keeps new requests waiting. A hung server would finish none."""
+    if attempt.record.was_overlapped and attempt.previous and attempt.target:
+        attempt.begin(f"Moving the requests to {attempt.target.profile}")
+        parts.gateways.publish()
+        attempt.report(*overlap.move_traffic(parts, attempt.previous, attempt.target, attempt.progress.check))
+        return
     attempt.hold.take()
     is_disturbed = _must_stop(attempt, parts) or attempt.record.kind == "trial"
     if is_disturbed and attempt.hold.has_running_requests and not attempt.is_old_hung:
@@ -107,9 +141,20 @@ def stop_old(attempt: Attempt, parts: Stopping) -> None:
     previous, target, displaced = attempt.previous, attempt.target, attempt.record.displaced
     attempt.handover = Handover(parts, previous, target)
     if previous and _must_stop(attempt, parts):
-        attempt.begin(f"Stopping {previous.profile}{', which hangs' if attempt.is_old_hung else ''}")
-        parts.units.stop(previous.profile)
+        if previous.standby and not attempt.is_old_hung and attempt.record.kind != "stop":
+            attempt.begin(f"Putting {previous.profile} on standby")
+            attempt.report(*standby.free_ram(parts, previous, spared=target) if previous.gpus else ())
+            parts.units.stop(previous.profile)
+            if not standby.is_parked(parts, previous):
+                parts.units.stop_server(previous)
+        else:
+            attempt.begin(f"Stopping {previous.profile}{', which hangs' if attempt.is_old_hung else ''}")
+            parts.units.end(previous)
         parts.gateways.note_hang(previous, is_hung=False)
+    for sleeper in standby.parked(parts) if attempt.record.kind == "stop" else ():
+        if sleeper.group == attempt.record.group:
+            attempt.begin(f"Stopping {sleeper.profile}, which is on standby")
+            parts.units.stop_server(sleeper)
     if target and displaced:
         attempt.begin(f"Stopping the container {displaced.name}")
         takeover.displace(parts, displaced, target, attempt.progress.check)
@@ -117,7 +162,9 @@ def stop_old(attempt: Attempt, parts: Stopping) -> None:
 
 def await_memory(attempt: Attempt, parts: uses.ModelUnits) -> None:
     previous, target = attempt.previous, attempt.target
-    if previous and previous.gpus and target and target.gpus and not is_up(parts, previous):
+    if not (previous and previous.gpus and target and target.gpus) or attempt.record.was_overlapped:
+        return
+    if not is_up(parts, previous) and not standby.is_parked(parts, previous):
         attempt.begin("Waiting for the GPU's memory to come back")
         assert attempt.handover
         if held := attempt.handover.await_release(previous, target, attempt.progress.check):
@@ -126,16 +173,43 @@ def await_memory(attempt: Attempt, parts: uses.ModelUnits) -> None:
             attempt.report(replace(held, severity="warning"))
 
 
+def make_room(attempt: Attempt, parts: Servers) -> None:
+    target = attempt.target
+    if not target or attempt.record.was_overlapped:
+        return
+    if sleepers := standby.in_the_way(parts, target):
+        attempt.begin(f"Making room for {target.profile}")
+        starting.take_off_standby(attempt, parts, sleepers, target)
+    if not target.gpus and not standby.is_parked(parts, target):
+        attempt.report(*standby.free_ram(parts, target, spared=None))
+
+
 def start_new(attempt: Attempt, parts: Servers) -> None:
-    if target := attempt.target:
-        is_fresh = parts.units.state(target.profile).is_idle
-        attempt.begin(f"Starting {target.profile}", parts.store.last_start_s(target.profile))
-        attempt.starting_since = time.monotonic() if is_fresh else None
-        parts.gateways.arrange(target.group, target.front)
-        attempt.is_new_on_gpus = bool(target.gpus)
-        await_start = starting.begin(parts, target)
-        reaching.await_gateway(parts, target, attempt.progress.check)
-        starting.require_started(attempt, parts, target, attempt.progress.run(await_start))
+    if not (target := attempt.target):
+        return
+    is_fresh = parts.units.state(target.profile).is_idle and not attempt.record.was_overlapped
+    slept_run = parts.units.details(target).invocation if standby.is_parked(parts, target) else None
+    last_start_s = parts.store.last_start_s(target.profile) if is_fresh and not slept_run else None
+    attempt.begin(f"{'Waking' if slept_run else 'Starting'} {target.profile}", last_start_s)
+    attempt.starting_since = time.monotonic() if is_fresh else None
+    parts.gateways.arrange(target.group, target.front)
+    attempt.is_new_on_gpus = bool(target.gpus)
+    try:
+        with starting.phases_noted(attempt, parts, target, last_start_s, is_fresh and not slept_run):
+            await_start = starting.begin(parts, target)
+            reaching.await_gateway(parts, target, attempt.progress.check)
+            starting.require_started(attempt, parts, target, attempt.progress.run(await_start))
+    except Failure:
+        if not starting.has_made_room(attempt, parts, target):
+            raise
+        start_new(attempt, parts)
+    if slept_run and attempt.last_run:
+        attempt.note(was_woken=attempt.last_run.invocation == slept_run)
+        if not attempt.record.was_woken:
+            message = f"{target.profile} didn't wake as it was before it slept, so it was started again."
+            attempt.report(
+                Finding("wake-failed", message, f"See: hostagent logs {target.profile}", "warning")
+            )
 
 
 def verify_new(attempt: Attempt, parts: Servers) -> None:
@@ -147,19 +221,19 @@ def verify_new(attempt: Attempt, parts: Servers) -> None:
         if target.gpus and handover.is_off_its_gpus(target, parts.nvml.read()):
             finding = on_cpu(f"{target.profile} answers, but isn't using its GPU.")
             attempt.report(replace(finding, severity="warning", profile=target.profile))
-        if attempt.starting_since is not None:
+        if attempt.starting_since is not None and not attempt.record.was_woken:
             attempt.note(start_s=round(time.monotonic() - attempt.starting_since, 2))
 
 
 def try_out(attempt: Attempt, parts: Servers) -> None:
-    if not (attempt.trial and (target := attempt.target)):
+    if not (attempt.trial and (target := attempt.target)) or attempt.is_tried:
         return
     attempt.begin("Trying it out")
     try:
         attempt.report(*attempt.trial(target))
     except StartAgain as request:
         attempt.begin(str(request))
-        parts.units.stop(target.profile)
+        parts.units.end(target)
         if target.gpus and attempt.handover:
             attempt.handover.await_release(target, target, attempt.progress.check)
         for again in (start_new, verify_new, try_out):
@@ -171,8 +245,8 @@ def try_out(attempt: Attempt, parts: Servers) -> None:
 def commit(attempt: Attempt, parts: uses.State) -> None:
     """The point of no return."""
     attempt.begin("Committing")
-    # These two leave the group's choice as it is.
-    if attempt.record.kind not in ("idle", "restart"):
+    # These leave the group's choice as it is.
+    if attempt.record.kind not in ("idle", "restart", "yield"):
         parts.store.commit(replace(attempt.record, step="install"), attempt.target)
     attempt.note(step="install")
 
@@ -194,7 +268,7 @@ def enforce_commit(attempt: Attempt, parts: Servers) -> bool:
     target, group = attempt.target, attempt.record.group
     try:
         if (running := parts.units.running().get(group)) and running != target:
-            parts.units.stop(running.profile)
+            parts.units.end(running)
         install(attempt, parts)
         parts.units.reload()
         if target:

@@ -8,7 +8,7 @@ from hostagent.agent import uses
 from hostagent.base.sizes import MIB, format_bytes
 from hostagent.findings import Finding
 from hostagent.memory import cards
-from hostagent.memory.cards import Card
+from hostagent.memory.cards import Card, Process
 from hostagent.quadlet import may_share_gpu
 from hostagent.revision import Revision
 
@@ -50,11 +50,11 @@ class Handover:
             if not all(any(map(card.is_named, revision.gpus)) for revision in (outgoing, incoming)):
                 continue
             # A process that has exited has no cgroup any more, so it is known by its number.
-            known = {process.pid for process in before.processes or () if process.profile == outgoing.profile}
+            known = {process.pid for process in before.processes or () if _is_of(process, outgoing)}
             left = [
                 process
                 for process in card.processes or ()
-                if process.profile == outgoing.profile or process.pid in known
+                if _is_of(process, outgoing) or process.pid in known
             ]
             unowned_bytes = _unowned_growth(before, card)
             if left or unowned_bytes > SLACK_BYTES:
@@ -86,6 +86,10 @@ def is_off_its_gpus(revision: Revision, reading: cards.Reading) -> bool | None:
     return all(
         process.profile != revision.profile for card in own if card for process in card.processes or ()
     )
+
+
+def _is_of(process: Process, revision: Revision) -> bool:
+    return process.profile == revision.profile and process.revision in (None, revision.id)
 
 
 def _unowned_growth(before: Card, now: Card) -> int:

@@ -193,7 +193,9 @@ class Operations:
 
     def on_job_done(self, unit: str) -> None:
         """Upkeep follows a plain `systemctl` at once. It waits for a switch, whose start it would slow."""
-        if unit.startswith("model@") and not any(holder.has_begun_a_switch for holder in self.lock.holders()):
+        if unit.startswith(("model@", "model-server@")) and not any(
+            holder.has_begun_a_switch for holder in self.lock.holders()
+        ):
             self._on_change()
 
     def recover(self, group: str | None = None) -> None:
@@ -260,6 +262,14 @@ class Operations:
                 self.lock.claim_gpus(progress, {*target.gpus, *(outgoing.gpus if outgoing else ())})
             return target
 
+        def borrow(lender: str) -> Switch:
+            # Its steps aren't this switch's own.
+            with self.turn(
+                f"a loan of its GPU to {record.group}", Claim(lender), quiet := Progress(), wait=False
+            ):
+                yielding = Switch("yield", lender, None, f"the group {record.group}", time.time())
+                return self.transact(yielding, quiet, lambda: None)
+
         # A switch that is still in flight must not be recovered after this one, over its result.
         self.recover(record.group)
         try:
@@ -269,7 +279,7 @@ class Operations:
         progress.has_begun_a_switch = True
         progress.emit("begun", switch=record.id)
         with hold or self.hold_for(record) as hold:
-            return Transaction(self.parts, record, progress, hold).run(resolve_and_claim_gpus, trial)
+            return Transaction(self.parts, record, progress, hold).run(resolve_and_claim_gpus, trial, borrow)
 
     def hold_for(self, record: Switch) -> Hold:
         reasons = {"upgrade": "an upgrade's trial", "trial": "a benchmark's trial", "restart": "a restart"}

@@ -40,6 +40,8 @@ def check(
         address.port
         for address in (*(outgoing.addresses if outgoing else ()), *target.addresses[: bool(displaced)])
     }
+    # A sleeper that has the port is stopped for it.
+    free_soon |= {revision.port for revision in parts.units.servers() if revision.group == target.group}
     free_soon.add(parts.gateways.units(target.group).port or 0)
     findings = [
         *parts.gateways.problems(target, outgoing),
@@ -100,7 +102,9 @@ def _container_name(
 ) -> Iterator[Finding]:
     """Quadlet's `--replace` would destroy a container of the same name."""
     ours = (target.profile, outgoing.profile) if outgoing else (target.profile,)
-    if any(container.name == target.container and container.profile not in ours for container in containers):
+    if any(
+        container.name == target.container_name and container.profile not in ours for container in containers
+    ):
         message = f"A container named {target.container} exists, and isn't this profile's."
         fix = f"Remove it (podman rm -f {target.container}), or change container in the profile."
         yield Finding("container-taken", message, fix)

@@ -1,27 +1,36 @@
 """Starting a model's unit, and finding out why a start failed. Both directions of a switch need these."""
 
+import contextlib
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Protocol
 
-from hostagent.agent import uses
+from hostagent.agent import standby, uses
 from hostagent.agent.switch.attempt import Attempt, Run
+from hostagent.agent.switch.handover import Handover
+from hostagent.agent.switch.phases import Phases
 from hostagent.agent.units import STOP_DEADLINE_S
 from hostagent.findings import Failure, Finding
 from hostagent.host.unit_state import ended
-from hostagent.quadlet import unit_name
+from hostagent.quadlet import may_share_gpu, server_unit, unit_name
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.diagnosis import diagnose
+
+MEMORY_CAUSES = ("gpu-out-of-memory", "gpu-memory-taken", "gpu-memory-moved", "host-out-of-memory")
+
+
+class MakingRoom(uses.Settings, uses.ModelUnits, uses.Logs, uses.Gpus, Protocol): ...
 
 
 class Overruled(Failure):
     """Someone else has stopped the unit, or started a rival."""
 
 
-def begin(parts: uses.ModelUnits, revision: Revision) -> Callable[[], str]:
+def begin(parts: uses.ModelUnits, revision: Revision, only_server: bool = False) -> Callable[[], str]:
     """Gives what waits for the job's result."""
-    job = parts.systemd.start(unit_name(revision.profile))
+    job = parts.systemd.start(server_unit(revision) if only_server else unit_name(revision.profile))
     # The unit's own timeout comes first, but doesn't cover a job that waits behind a neighbour's.
     return lambda: ended(job, 2 * revision.start_timeout_s + STOP_DEADLINE_S)
 
@@ -32,11 +41,54 @@ def require_started(attempt: Attempt, parts: uses.ModelUnits, revision: Revision
         message = f"Someone else stopped {unit}, or started another profile of its group."
         raise Overruled.of("start-cancelled", message, "Run the command again.")
     with attempt.incidentally(f"find the log of {name}"):
-        if (details := parts.systemd.details(unit)).invocation:
+        if (details := parts.systemd.details(server_unit(revision))).invocation:
             attempt.last_run = Run(revision, details.invocation, result != "done", details.exit_status)
     if result != "done":
         fix = f"Read its log: hostagent logs {name}"
         raise Failure(Finding("start-failed", f"{name} didn't start.", fix, profile=name))
+
+
+@contextlib.contextmanager
+def phases_noted(
+    attempt: Attempt, parts: uses.Logs, revision: Revision, last_start_s: float | None, is_cold: bool
+) -> Iterator[None]:
+    phases = Phases(parts, revision, attempt.progress, last_start_s) if is_cold else None
+    try:
+        yield
+    finally:
+        if phases:
+            attempt.note(phases_s=phases.end())
+
+
+def lacked_memory(attempt: Attempt, parts: uses.Logs) -> bool:
+    """Whether the run that has just failed might have started with the card to itself."""
+    if not (run := attempt.last_run):
+        return False
+    found = diagnose(
+        parts.journal.run_log(run.invocation), RUNTIMES[run.revision.runtime], run.has_died
+    ).findings
+    return any(finding.code in MEMORY_CAUSES for finding in found)
+
+
+def take_off_standby(
+    attempt: Attempt, parts: MakingRoom, sleepers: Sequence[Revision], target: Revision
+) -> None:
+    release = Handover(parts, *sleepers)
+    attempt.report(*standby.stop(parts, sleepers, f"to make room for {target.profile}"))
+    for sleeper in sleepers:
+        release.await_release(sleeper, target, lambda: None)
+
+
+def has_made_room(attempt: Attempt, parts: MakingRoom, failed: Revision) -> bool:
+    """After a failed start. Where the plan was wrong, the sleepers go, and it may be tried again."""
+    asleep = (sleeper for sleeper in standby.parked(parts) if sleeper != failed)
+    sleepers = [sleeper for sleeper in asleep if not failed.gpus or may_share_gpu(sleeper.gpus, failed.gpus)]
+    if not (sleepers and lacked_memory(attempt, parts)):
+        return False
+    attempt.last_run = None
+    parts.units.end(failed)
+    take_off_standby(attempt, parts, sleepers, failed)
+    return True
 
 
 def explain(attempt: Attempt, parts: uses.Logs) -> None:

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from hostagent.agent.parts import Parts
-from hostagent.agent.switch import backward, forward
+from hostagent.agent.switch import backward, forward, overlap
 from hostagent.agent.switch.attempt import Attempt
 
 Action = Callable[[Attempt, Parts], None]
@@ -43,9 +43,12 @@ STEPS = (
     Step("read",    forward.read_weights, None,                  Recovery.DROP),
     Step("turn",    forward.await_turn,   None,                  Recovery.DROP),
     Step("stage",   forward.stage_unit,   backward.unstage_unit, Recovery.DROP),
+    Step("borrow",  forward.borrow_gpus,  None,                  Recovery.DROP),
+    Step("overlap", overlap.start_beside, backward.stop_beside,  Recovery.DROP),
     Step("drain",   forward.drain,        None,                  Recovery.DROP),
     Step("stop",    forward.stop_old,     backward.restore_old,  Recovery.UNDO),
     Step("release", forward.await_memory, backward.await_memory, Recovery.UNDO),
+    Step("room",    forward.make_room,    None,                  Recovery.UNDO),
     Step("start",   forward.start_new,    backward.stop_new,     Recovery.RESUME),
     Step("verify",  forward.verify_new,   None,                  Recovery.RESUME),
     Step("trial",   forward.try_out,      None,                  Recovery.UNDO),

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from hostagent.agent.gateway_control.hold import Hold
 from hostagent.agent.parts import Parts
@@ -34,8 +34,10 @@ class Transaction:
     def __init__(self, parts: Parts, record: Switch, progress: Progress, hold: Hold) -> None:
         self._parts, self._attempt = parts, Attempt(parts.store, record, progress, hold)
 
-    def run(self, resolve: Resolve, trial: Trial | None = None) -> Switch:
-        self._attempt.resolve, self._attempt.trial = resolve, trial
+    def run(
+        self, resolve: Resolve, trial: Trial | None = None, borrow: Callable[[str], Switch] | None = None
+    ) -> Switch:
+        self._attempt.resolve, self._attempt.trial, self._attempt.borrow = resolve, trial, borrow
         return self._walk_down(STEPS)
 
     def recover(self) -> Switch:
@@ -63,7 +65,11 @@ class Transaction:
         is_disrupted = record.step in DISRUPTIVE_STEPS
         if not is_disrupted or self._is_left_running():
             self._walk_up([step for step in STEPS if step.recovery is Recovery.DROP])
-            return attempt.finish(_outcome(error, "failed" if is_disrupted else "refused"))
+            # A server that failed beside the old one was more than refused, although no client noticed.
+            has_started = record.step == "overlap" or record.was_overlapped
+            return attempt.finish(
+                _outcome(error, "failed" if is_disrupted else "rolled-back" if has_started else "refused")
+            )
 
         reserve.release_if_needed(self._parts.locations.state)
         attempt.note(step=UNDOING)
@@ -149,7 +155,7 @@ class Transaction:
         """Whether the start that the dead daemon asked for is under way or done, and has never failed."""
         parts, target, record = self._parts, self._attempt.target, self._attempt.record
         is_trial_ahead = any(step.do is forward.try_out for step in starting_at(record.step))
-        if is_trial_ahead and record.kind in ("upgrade", "trial"):
+        if is_trial_ahead and not record.was_overlapped and record.kind in ("upgrade", "trial"):
             return False
         with contextlib.suppress(Failure):
             if target is None:

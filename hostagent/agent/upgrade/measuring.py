@@ -20,7 +20,7 @@ from hostagent.host.server import possible_tasks
 from hostagent.memory import cards
 from hostagent.planning.planner import Planner, measurement_key
 from hostagent.planning.shapes import Shapes
-from hostagent.quadlet import unit_name
+from hostagent.quadlet import server_unit
 from hostagent.revision import Revision
 from hostagent.state.records import Baseline
 
@@ -32,7 +32,7 @@ class Measurer:
         self._reading = parts.nvml.read()
         self.key = measurement_key(revision, self._reading)
         self.facts = start_facts.read(
-            parts, revision, parts.systemd.details(unit_name(revision.profile)).invocation
+            parts, revision, parts.systemd.details(server_unit(revision)).invocation
         )
         self.context = Planner(parts.host(), self._reading, Shapes(None)).demand(revision).sizing.context
 
@@ -95,7 +95,9 @@ class Measurer:
 
     def _used_bytes(self) -> int | None:
         found = self._parts.nvml.read().cards if self._revision.gpus else ()
-        return max((card.used_by(self._revision.profile) or 0 for card in found), default=None)
+        return max(
+            (card.used_by(self._revision.profile, self._revision.id) or 0 for card in found), default=None
+        )
 
     def _report(self, text: str) -> None:
         self._progress.step("measure", text)

@@ -17,7 +17,7 @@ from hostagent.agent.watch.rules import Server
 from hostagent.agent.workers import Spawn, in_background
 from hostagent.findings import Failure, Finding, Refused
 from hostagent.host import notify
-from hostagent.quadlet import unit_name
+from hostagent.quadlet import server_unit
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.diagnosis import diagnose
@@ -110,7 +110,7 @@ class Guard:
 
     def _causes(self, revision: Revision) -> Iterator[Finding]:
         with contextlib.suppress(Failure):
-            invocation = self._parts.systemd.details(unit_name(revision.profile)).invocation
+            invocation = self._parts.systemd.details(server_unit(revision)).invocation
             log_lines = self._parts.journal.run_log(invocation) if invocation else []
             for finding in diagnose(log_lines, RUNTIMES[revision.runtime], wants_gpu=False).findings:
                 yield replace(finding, profile=revision.profile)

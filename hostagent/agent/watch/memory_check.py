@@ -9,7 +9,9 @@ from hostagent import revision as revisions
 from hostagent.agent import uses
 from hostagent.config.folder import Configuration
 from hostagent.findings import Finding, Invalid
+from hostagent.memory.budget import Budget
 from hostagent.memory.cards import Reading
+from hostagent.memory.demand import Demand
 from hostagent.memory.verdict import judge
 from hostagent.planning import report
 from hostagent.planning.planner import Planner
@@ -76,6 +78,25 @@ def problems(parts: Uses, target: Revision, displaced: Displaced | None = None) 
                 f"It fits now, but not beside the largest profile of every other group. {finding.message}"
             )
             yield replace(finding, message=message, severity="warning")
+
+
+def surroundings(
+    parts: Uses, target: Revision, beside: Revision | None = None
+) -> tuple[Planner, Demand, Budget]:
+    """The target among what runs right now. Of its own group, only `beside` counts."""
+    planner = Planner(parts.host(), parts.nvml.read(), Shapes(None), parts.store.measurement)
+    others = [revision for revision in parts.units.running().values() if revision.group != target.group]
+    demands = [planner.demand(revision, "running") for revision in others]
+    demands += [replace(planner.demand(beside, "running"), group="")] if beside else []
+    return planner, replace(planner.demand(target), lenders=()), planner.budget(demands)
+
+
+def fits_beside(parts: Uses, target: Revision, beside: Revision | None = None) -> bool:
+    """Only where that is known, and with room for what servers take beyond their claims."""
+    _, demand, budget = surroundings(parts, target, beside)
+    verdict, ledgers = judge(demand, budget), [budget.ledger(card, demand) for card in demand.cards if card]
+    is_tight = any(finding.code == "gpu-tight" for finding in verdict.findings)
+    return bool(verdict.fits) and not is_tight and all(ledger.is_complete for ledger in ledgers)
 
 
 def _as_filed(

@@ -275,7 +275,7 @@ def _server_memory(server: Server, scene: Scene) -> Observations:
 def _above_claim(server: Server) -> Observations:
     name, demand = server.revision.profile, server.demand
     for place, card in enumerate(demand.cards):
-        used_bytes = card.used_by(name) if card else None
+        used_bytes = card.used_by(name, server.revision.id) if card else None
         claim, allowance = demand.claim(place), demand.allowance(place)
         if card is None or used_bytes is None:
             yield Unsure("above-claim", name)

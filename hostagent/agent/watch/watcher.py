@@ -25,7 +25,7 @@ from hostagent.memory.cards import Reading
 from hostagent.memory.needs import Measurement
 from hostagent.planning.planner import Planner, measurement_key
 from hostagent.planning.shapes import Shapes
-from hostagent.quadlet import unit_name
+from hostagent.quadlet import server_unit
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.base import Release, Workload
@@ -74,6 +74,7 @@ class Watcher:
             self._guard.look(servers, now)
         budget = planner.budget_of(in_use)
         stopping = [name for name, state in states.items() if not state.is_idle]
+        stopping += (revision.profile for revision in parts.units.servers())
         scene = rules.Scene(reading, budget, host.watch.headroom, servers, stopping, parts.nvml.take_xids())
         self._tracker.update(rules.observe(scene), now)
         self._looks += 1
@@ -96,7 +97,7 @@ class Watcher:
         self, revision: Revision, state: UnitState, planner: Planner, now: float, monotonic: float
     ) -> rules.Server:
         name, trends = revision.profile, self._trends[revision.profile]
-        unit = self._parts.systemd.details(unit_name(name))
+        unit = self._parts.units.details(revision)
         trends.note_restarts(unit.restarts, monotonic)
         start = None
         # During a switch, the unit may already name the new revision while the old one runs.
@@ -165,7 +166,7 @@ class Watcher:
 
     def _record_peaks(self, revision: Revision, start: Start, reading: Reading, monotonic: float) -> None:
         own = [cards.find(reading.cards, gpu) for gpu in revision.gpus]
-        used = [(card.used_by(revision.profile) or None) if card else None for card in own]
+        used = [(card.used_by(revision.profile, revision.id) or None) if card else None for card in own]
         # A server that fell back to the CPU says nothing about what it needs on a GPU.
         if not any(used):
             return
@@ -187,7 +188,7 @@ class Watcher:
             self._trends[name].note_answer()
             return
         own_words = [line for line in parts.journal.run_log(invocation) if not OUR_REQUESTS.search(line)]
-        self._trends[name].note_silence(parts.systemd.cpu_s(unit_name(name)), own_words[-5:], monotonic)
+        self._trends[name].note_silence(parts.systemd.cpu_s(server_unit(revision)), own_words[-5:], monotonic)
 
     def _note_activity(self, revision: Revision, monotonic: float) -> bool:
         """Whether it answered. llama-server's health check says nothing of its engine, but its metrics do."""

@@ -187,9 +187,10 @@ def _process(pid: int, used_bytes: int | None) -> Process:
         cgroup = Path(f"/proc/{pid}/cgroup").read_text(errors="replace")
     except OSError:
         return Process(pid, "a process that can't be seen", used_bytes, None)
-    unit = re.search(r"/model@([^/]+)\.service(/|$)", cgroup, re.MULTILINE)
+    unit = re.search(r"(?m)/model(?:@([^/]+)|-server@([^/]+)-(\w+))\.service(?:/|$)", cgroup)
     container = re.search(r"/libpod-(?:payload-)?([0-9a-f]{64})", cgroup)
-    return Process(pid, name, used_bytes, unit[1] if unit else None, container[1] if container else None)
+    profile, revision = (unit[1] or unit[2], unit[3]) if unit else (None, None)
+    return Process(pid, name, used_bytes, profile, container[1] if container else None, revision)
 
 
 def _slices(device: Any) -> Iterator[Any]:

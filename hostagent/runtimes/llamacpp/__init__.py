@@ -43,6 +43,7 @@ class LlamaCpp(Runtime):
     attention_backends = frozenset({"flash_attn", "standard"})
     fact_pages = ("/props",)
     draft_methods = drafts.METHODS
+    phases = log.PHASES
 
     def launch(self, profile: Profile, surroundings: Surroundings) -> Launch:
         return arguments.launch(profile, surroundings)

@@ -83,6 +83,11 @@ CAUSES = (
         "Check that the settings suit this model. If they do, use a newer image or another conversion of it.",
     ),
 )
+PHASES = {
+    "weights": r"loading model",
+    "cache": r"constructing llama_context",
+    "warm-up": r"warming up the model",
+}
 
 
 def read(lines: Sequence[str]) -> Facts:

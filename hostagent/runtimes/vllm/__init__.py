@@ -58,6 +58,9 @@ class Vllm(Runtime):
     attention_backends = backends.KNOWN
     fact_pages = ("/version", "/metrics")
     draft_methods = drafts.METHODS
+    can_sleep = True
+    phases = log.PHASES
+    bytecode_variable = "PYTHONPYCACHEPREFIX"
 
     def launch(self, profile: Profile, surroundings: Surroundings) -> Launch:
         return arguments.launch(profile, surroundings)

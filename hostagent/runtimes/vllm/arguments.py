@@ -83,6 +83,10 @@ def launch(profile: Profile, surroundings: Surroundings) -> Launch:
     args += option("--tool-call-parser", profile.tool_parser)
     if "shutdown-timeout" in features and not given.find("--shutdown-timeout"):
         args += ["--shutdown-timeout", str(SHUTDOWN_TIMEOUT_S)]
+    # The CPU back end refuses this flag.
+    if profile.standby and surroundings.gpus:
+        args += ["--enable-sleep-mode"] * (not given.find("--enable-sleep-mode"))
+        env["VLLM_SERVER_DEV_MODE"] = "1"
     if _fetches_code(profile, surroundings):
         # On the cache's volume, so that a later start finds the code with no network.
         env["HF_HOME"] = f"{CACHE_FOLDER}/huggingface"

@@ -17,6 +17,13 @@ MARKS = LogMarks(
     ready=r"Application startup complete|Starting vLLM (API )?server",
 )
 
+PHASES = {
+    "weights": r"Starting to load model|Loading model from scratch|Loading \w+ checkpoint shards",
+    "compiling": r"for vLLM's torch\.compile|Dynamo bytecode transform|Directly load AOT compilation",
+    "cache": r"Available KV cache memory|KV cache size:",
+    "graphs": r"Capturing CUDA graphs|Capturing cudagraphs",
+}
+
 _NUMBER = r"(\d{1,9}(?:\.\d{1,9})?)"
 
 
