@@ -48,7 +48,7 @@ class Door:
             return not try_lock(file.fileno(), fcntl.LOCK_EX)
 
     def folder_of(self, profile: str, revision: str | None) -> Path:
-        """Where overlap is on, each request holds a shared lock on its server's folder."""
+        """With standby or overlap, each request holds a shared lock on its server's folder."""
         apart = self._serving / server_name(profile, revision or "")
         return apart if apart.exists() else self._serving / profile
 

@@ -56,7 +56,7 @@ class Front:
             if (
                 route is Route.EXTRA
                 and is_for_sleep(request.path)
-                and any(server.may_sleep for server in table.servers)
+                and any(server.standby == "sleep" for server in table.servers)
             ):
                 route = None
             match route:

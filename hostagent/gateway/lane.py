@@ -98,9 +98,9 @@ class Lane:
 
     @contextlib.contextmanager
     def using(self, server: Server) -> Iterator[None]:
-        """The daemon moves the traffic and then waits for this lock. So the lock comes before the look."""
+        """Whoever takes a server's traffic away then waits for this lock. So it comes before the look."""
         with contextlib.ExitStack() as held:
-            if self.table.rules.may_overlap:
+            if server.standby or self.table.rules.may_overlap:
                 with contextlib.suppress(OSError):
                     folder = os.open(self._door.folder_of(server.profile, server.revision), os.O_RDONLY)
                     held.callback(os.close, folder)

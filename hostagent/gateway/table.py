@@ -17,7 +17,7 @@ class Server:
     invocation: str | None = None
     """The run of its unit for which `api_key` was read."""
     is_hung: bool = False
-    may_sleep: bool = False
+    standby: str | None = None
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,10 @@ import random
 import pytest
 
 from hostagent.agent.progress import Progress
+from hostagent.agent.standby import is_parked
 from hostagent.agent.switch.operations import SwitchRequest
 from hostagent.findings import Failure
+from hostagent.host.unit_files import UnitFolder
 from hostagent.quadlet import revision_id, unit_name
 from tests import samples
 from tests.injection import Killed
@@ -52,12 +54,17 @@ class Sequence:
         for units in host.systemd.together:
             groups = [GROUPS[unit[len("model@")]] for unit in units]
             assert len(groups) == len(set(groups)), "two of a group ran at once"
-        files = {name: host.unit_file(name).read_text() for name in GROUPS if host.unit_file(name).exists()}
+        lasting = UnitFolder(host.locations.quadlets, host.locations.own_units)
+        files = {name: text for name in GROUPS if (text := lasting.read(name))}
         assert {name: revision_id(text) for name, text in files.items() if "WantedBy" in text} == committed
         assert {name: revision_id(files[name]) for name in serving} == serving, "a restart would change it"
         assert {unit_name(name): text for name, text in files.items()} == {
-            unit: it[1] for unit, it in host.systemd.loaded.items()
+            unit: it[1] for unit, it in host.systemd.loaded.items() if unit.startswith("model@")
         }
+        awake = {
+            revision.id for revision in host.parts.units.servers() if not is_parked(host.parts, revision)
+        }
+        assert awake <= {*serving.values()}, "a server is neither in use nor on standby"
         assert host.parts.store.in_flight() == []
         fronted = {it.group for it in host.parts.units.running().values() if it.front}
         assert all(
@@ -69,10 +76,18 @@ class Sequence:
         self.story.append(choice := self.random.choice(list(choices)))
         return choice
 
-    def write(self, name, *args):
+    def write(self, name, *args, **settings):
         samples.write(
             self.host.folder,
-            **{name: {"runtime": "container", "image": IMAGE, "group": GROUPS[name], "args": list(args)}},
+            **{
+                name: {
+                    "runtime": "container",
+                    "image": IMAGE,
+                    "group": GROUPS[name],
+                    "args": list(args),
+                    **settings,
+                }
+            },
         )
 
     def edit(self):
@@ -144,11 +159,21 @@ class Sequence:
         self.command(crash_at=self.pick(range(1, 90)))
 
 
-def run(seeds, fresh_folders, injector):
+class SequenceWithStandby(Sequence):
+    def write(self, name, *args):
+        flaw = self.pick(((), (), (), ("--amnesiac",), ("--sleepless",)))
+        super().write(name, *args, *flaw, standby=self.pick((True, True, False)))
+
+    def edit_host(self):
+        settings = ({}, {"gateway": {"overlap": True}}, {"gateway": {"overlap": True}}, {"port": "broken"})
+        samples.write(self.host.folder, host=self.settings | self.pick(settings))
+
+
+def run(seeds, fresh_folders, injector, kind=Sequence):
     for seed in seeds:
         fresh_folders()
         with contextlib.closing(SimulatedHost(injector)) as host:
-            sequence = Sequence(host, injector, seed)
+            sequence = kind(host, injector, seed)
             try:
                 sequence.run()
             except Exception as error:
@@ -165,3 +190,9 @@ def test_a_share_of_them(fresh_folders, injector):
 @pytest.mark.parametrize("part", range(PARTS))
 def test_all_of_them(fresh_folders, injector, part):
     run(range(part, LONG_RUN, PARTS), fresh_folders, injector)
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("part", range(PARTS))
+def test_a_fifth_as_many_with_standby_and_overlap(fresh_folders, injector, part):
+    run(range(part, LONG_RUN // 5, PARTS), fresh_folders, injector, SequenceWithStandby)

@@ -325,7 +325,7 @@ def test_no_path_lets_a_client_put_a_server_to_sleep(fronted):
     fronted.open(paths=["/sleep", "/wake_up", "/collective_rpc", "/other"])
     assert fronted.request("/sleep").status == 200
     door = fronted.host.parts.gateways.door("main")
-    sleepers = tuple(replace(server, may_sleep=True) for server in door.table().servers)
+    sleepers = tuple(replace(server, standby="sleep") for server in door.table().servers)
     door.table_file.write_bytes(msgspec.json.encode(replace(door.table(), servers=sleepers)))
     paths = ("/sleep?level=2", "/wake_up", "/collective_rpc", "/%73leep", "/other")
     assert [fronted.request(path).status for path in paths] == [404, 404, 404, 404, 200]

@@ -95,9 +95,9 @@ class Systemd(standins.Systemd):
                 time.sleep(0.05)
             process.wait()
         text = self.running.get(unit) or self.retrying.get(unit, "")
-        self.running.pop(unit, None)
         if text and "[Container]" not in text:
             self._execute(unit, text, "ExecStop(?:Post)?")
+        self.running.pop(unit, None)
         if folder := re.search(r"RuntimeDirectory=(.*)", text or self.apart.pop(unit, "")):
             shutil.rmtree(self.runtime / folder[1], ignore_errors=True)
         self._end(unit)

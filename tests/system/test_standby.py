@@ -125,6 +125,15 @@ def test_vllm_sleeps_and_wakes_and_each_way_of_failing_at_it_costs_only_a_cold_s
     assert switch("x", "keeps") == (True, ["standby-ended"])
     assert switch("y", "refuses") == (False, []) and servers(card) == ["y running"]
 
+    # With no daemon, a server that keeps failing to start gets the sleepers' memory.
+    assert switch("x") == (False, [])
+    card.run("systemctl stop hostagent.socket hostagent.service; : > /srv/shared/tokens")
+    try:
+        card.run("podman kill $(podman ps -q --filter label=io.hostagent.profile=x)")
+        card.eventually("! systemctl is-active 'model-server@y-*'")
+    finally:
+        card.run("echo 200000 > /srv/shared/tokens; systemctl start hostagent")
+
 
 @pytest.mark.matrix
 def test_a_rare_model_borrows_the_card_and_the_lender_wakes_although_the_daemon_was_killed(card):

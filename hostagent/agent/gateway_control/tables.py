@@ -71,7 +71,7 @@ def servers(
                 revision.port,
                 profile.context if profile else None,
                 key,
-                may_sleep=revision.standby == "sleep",
+                standby=revision.standby,
             )
         )
     pulled = {server.profile for server in found}
