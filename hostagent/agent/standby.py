@@ -25,14 +25,14 @@ class Uses(memory_check.Uses, Protocol): ...
 def parked(parts: uses.ModelUnits) -> dict[Revision, float]:
     """With the time at which each was parked, the least recently used first."""
     times = {}
-    for revision in parts.units.servers():
+    for revision in parts.units.servers.alive():
         with contextlib.suppress(FileNotFoundError):
-            times[revision] = (parts.units.folder_of(revision) / "parked").stat().st_mtime
+            times[revision] = (parts.units.servers.folder_of(revision) / "parked").stat().st_mtime
     return dict(sorted(times.items(), key=lambda item: item[1]))
 
 
 def is_parked(parts: uses.ModelUnits, revision: Revision) -> bool:
-    return revision.is_apart and (parts.units.folder_of(revision) / "parked").exists()
+    return revision.is_apart and (parts.units.servers.folder_of(revision) / "parked").exists()
 
 
 def in_the_way(parts: Uses, target: Revision, beside: Revision | None = None) -> list[Revision]:
@@ -51,7 +51,7 @@ def in_the_way(parts: Uses, target: Revision, beside: Revision | None = None) ->
 
 def stop(parts: uses.ModelUnits, revisions: Sequence[Revision], purpose: str) -> Iterator[Finding]:
     for revision in revisions:
-        parts.units.stop_server(revision)
+        parts.units.servers.stop(revision)
         message = f"{revision.profile} was taken off standby, {purpose}."
         yield Finding(
             "standby-ended", message, "`hostagent plan` says what would leave room.", "info", revision.profile
@@ -71,7 +71,7 @@ def has_ram_for(revision: Revision) -> bool:
 
 def settle(parts: Uses, busy_groups: Sequence[str] = ()) -> bool:
     """Stops each server that nothing will wake again. Gives whether one stays only through a probation."""
-    if not (servers := parts.units.servers()):
+    if not (servers := parts.units.servers.alive()):
         return False
     busy = {
         *busy_groups,

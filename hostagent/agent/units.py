@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING
 
 from hostagent import quadlet
 from hostagent import revision as revisions
+from hostagent.agent.server_units import ServerUnits
 from hostagent.config.folder import Configuration
 from hostagent.findings import Failure, Finding, Invalid, Refused
 from hostagent.host import holds, unit_files
-from hostagent.host.unit_files import UnitFolder
-from hostagent.host.unit_state import UnitDetails, UnitState, ended
-from hostagent.locations import SERVING_FOLDER, Locations, server_name
+from hostagent.host.unit_files import UnitFolder, unwritable
+from hostagent.host.unit_state import STOP_DEADLINE_S as STOP_DEADLINE_S  # Released from here.
+from hostagent.host.unit_state import UnitDetails, UnitState, stop_unit
+from hostagent.locations import Locations
 from hostagent.memory.cards import Reading
 from hostagent.revision import Revision
 from hostagent.runtimes import load_configuration
@@ -24,9 +26,6 @@ from hostagent.state.store import Store
 
 if TYPE_CHECKING:
     from hostagent.host.systemd import Systemd
-
-# Each of systemd's five stages of a stop may take the unit's whole timeout.
-STOP_DEADLINE_S = 360
 
 
 class Units:
@@ -42,7 +41,7 @@ class Units:
         read_gpus: Callable[[], Reading],
     ) -> None:
         self._locations, self._store, self._systemd, self._generator = locations, store, systemd, generator
-        self._read_gpus = read_gpus
+        self._read_gpus, self.servers = read_gpus, ServerUnits(locations, store, systemd)
         self._lasting = UnitFolder(locations.quadlets, locations.own_units)
         self._trials = UnitFolder(locations.trial_quadlets, locations.trial_units)
         # An earlier daemon may have died between a write and its reload.
@@ -80,32 +79,11 @@ class Units:
 
     def end(self, revision: Revision) -> None:
         """Leaves no process. The server is stopped first, since its thin unit would otherwise park it."""
-        if revision.is_apart and revision in self.servers():
+        if revision.is_apart and revision in self.servers.alive():
             self._systemd.stop(quadlet.server_unit(revision))
         self.stop(revision.profile)
-        if revision.is_apart and revision in self.servers():
-            self.stop_server(revision)
-
-    def stop_server(self, revision: Revision) -> None:
-        if revision.is_apart:
-            stop_unit(self._systemd, unit := quadlet.server_unit(revision))
-            self._systemd.reset_failed(unit)
-
-    def servers(self) -> list[Revision]:
-        """Those that are set apart and alive, whether they serve, start or are on standby."""
-        if self._locations.is_rehearsal or not (self._lasting.servers() or self._trials.servers()):
-            return []
-        states = self._systemd.states(server_name("*", "*"))
-        ids = (
-            unit.removesuffix(".service").rpartition("-")[2]
-            for unit, state in states.items()
-            if not state.is_idle
-        )
-        return list(filter(None, map(self._store.find_revision, ids)))
-
-    def folder_of(self, revision: Revision) -> Path:
-        """It exists while a server that is set apart is alive."""
-        return self._locations.runtime / SERVING_FOLDER / server_name(revision.profile, revision.id)
+        if revision.is_apart and revision in self.servers.alive():
+            self.servers.stop(revision)
 
     def running(self) -> dict[str, Revision]:
         """By group: what runs, or is about to."""
@@ -129,7 +107,7 @@ class Units:
         """As `render` would show them."""
         text = self.installed_text(profile)
         revision = self._store.find_revision(quadlet.revision_id(text))
-        return f"{text}\n{self._render_server(revision)}" if revision and revision.is_apart else text
+        return f"{text}\n{self.servers.render(revision)}" if revision and revision.is_apart else text
 
     def installed_text(self, profile: str) -> str:
         return self._lasting.read(profile) or ""
@@ -165,7 +143,7 @@ class Units:
                 self._needs_reload |= self._trials.remove(revision.profile)
             except OSError as error:
                 raise Failure(
-                    _unwritable(self._trials.file(revision.profile), revision.profile, error)
+                    unwritable(self._trials.file(revision.profile), revision.profile, error)
                 ) from error
             self.reload()
 
@@ -206,11 +184,13 @@ class Units:
             try:
                 self._needs_reload |= folder.remove(profile) if text is None else folder.write(profile, text)
             except OSError as error:
-                findings.append(_unwritable(folder.file(profile), profile, error))
+                findings.append(unwritable(folder.file(profile), profile, error))
                 return False
             return True
 
-        findings += self._write_servers(wanted, on_trial)
+        has_changed, unwritten_servers = self.servers.sync(wanted.values(), on_trial.values())
+        self._needs_reload |= has_changed
+        findings += unwritten_servers
         # The new boot choice goes first: two choices still boot one model, and none would boot nothing.
         unwritten = {
             name
@@ -228,7 +208,7 @@ class Units:
                 put(self._trials, name, None)
         if trial:
             text = self._render(trial, neighbours, set())
-            container = self._render_server(trial) if trial.is_apart else text
+            container = self.servers.render(trial) if trial.is_apart else text
             service = unit_files.check_with_generator(
                 self._generator, self._locations.runtime, trial.profile, container
             )
@@ -237,34 +217,6 @@ class Units:
                 text = service
             put(self._trials, trial.profile, text)
         self.findings = tuple(findings)
-
-    def _write_servers(self, wanted: dict[str, Revision], on_trial: dict[str, Revision]) -> Iterator[Finding]:
-        """A server that is alive keeps its unit, but only a profile's own revision keeps it past a reboot."""
-        if self._locations.is_rehearsal:
-            return
-        lasting = {revision for revision in wanted.values() if revision.is_apart and revision.is_pinned}
-        unsettled = (*self._store.in_flight(), *self._store.failed_undos())
-        ways_back = filter(
-            None, (self._store.find_revision(switch.previous_revision) for switch in unsettled)
-        )
-        passing = {
-            revision for revision in (*on_trial.values(), *self.servers(), *ways_back) if revision.is_apart
-        }
-        for folder, kept in ((self._trials, passing - lasting), (self._lasting, lasting)):
-            named = {server_name(revision.profile, revision.id): revision for revision in kept}
-            for name in {*named, *folder.servers()}:
-                try:
-                    text = self._render_server(named[name]) if name in named else None
-                    self._needs_reload |= folder.put_server(name, text)
-                except OSError as error:
-                    yield _unwritable(
-                        folder.path / name, named[name].profile if name in named else name, error
-                    )
-                if name not in named:
-                    self._systemd.reset_failed(f"{name}.service")
-
-    def _render_server(self, revision: Revision) -> str:
-        return quadlet.render_server(revision, self._locations.state, holds.location)
 
     def drift(self) -> Iterator[Finding]:
         """Where what systemd would run isn't what hostagent wrote."""
@@ -345,18 +297,6 @@ class Units:
         return quadlet.render(
             revision, neighbours, self._locations.state, revision.id in at_boot, holds.location
         )
-
-
-def stop_unit(systemd: Systemd, unit: str) -> None:
-    result = ended(systemd.stop(unit), STOP_DEADLINE_S)
-    if result != "done" and not systemd.states(unit).get(unit, UnitState()).is_idle:
-        message = f"{unit} didn't stop: systemd's job ended as {result}."
-        raise Failure.of("stop-failed", message, "Find out who else starts it, and run the command again.")
-
-
-def _unwritable(file: Path, profile: str, error: OSError) -> Finding:
-    message = f"Can't write {file}: {error.strerror}."
-    return Finding("unit-unwritable", message, "Check that its disk has room.", profile=profile)
 
 
 def _neighbours(revisions: dict[str, Revision]) -> dict[str, quadlet.Neighbour]:

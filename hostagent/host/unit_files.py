@@ -9,7 +9,7 @@ from importlib import resources
 from pathlib import Path
 
 from hostagent import quadlet
-from hostagent.findings import Refused
+from hostagent.findings import Finding, Refused
 from hostagent.host.disk import replace_file, sync_folder
 from hostagent.locations import server_name
 
@@ -161,3 +161,8 @@ def check_with_generator(generator: Path, scratch: Path, profile: str, text: str
         )
     # It begins with the unit's name, and would point to the scratch folder.
     return re.sub(r"(?m)^(---.*---|SourcePath=.*)\n", "", result.stdout.decode(errors="replace"))
+
+
+def unwritable(file: Path, profile: str | None, error: OSError) -> Finding:
+    message = f"Can't write {file}: {error.strerror}."
+    return Finding("unit-unwritable", message, "Check that its disk has room.", profile=profile)

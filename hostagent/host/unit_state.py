@@ -1,10 +1,19 @@
 """What systemd says about a unit. Apart from `systemd.py`, so that reading it needs no PyGObject."""
 
+from __future__ import annotations
+
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hostagent.findings import Failure
+
+if TYPE_CHECKING:
+    from hostagent.host.systemd import Systemd
+
+# Each of systemd's five stages of a stop may take the unit's whole timeout.
+STOP_DEADLINE_S = 360
 
 
 @dataclass(frozen=True)
@@ -62,3 +71,10 @@ def ended(job: Future[str], deadline_s: float) -> str:
         raise Failure.of(
             "systemd-error", f"A job of systemd's hasn't ended in {deadline_s:.0f} s.", fix
         ) from None
+
+
+def stop_unit(systemd: Systemd, unit: str) -> None:
+    result = ended(systemd.stop(unit), STOP_DEADLINE_S)
+    if result != "done" and not systemd.states(unit).get(unit, UnitState()).is_idle:
+        message = f"{unit} didn't stop: systemd's job ended as {result}."
+        raise Failure.of("stop-failed", message, "Find out who else starts it, and run the command again.")

@@ -15,10 +15,10 @@ from hostagent.importing.shell import Shell
 
 MAX_ROWS = 64
 MAX_READINGS = 200
+MAX_CALL_DEPTH = 3
 _STARTS_SERVER = re.compile(r"\b(podman|docker) +run\b|vllm serve|-m vllm|llama-server")
 _RUNS_TEXT = re.compile(r"(^|/)((ba|z|da)?sh|ssh)$")
 _RUNS_FILE = re.compile(r"(^|/)((ba)?sh|exec|nohup|sudo)$")
-MAX_CALL_DEPTH = 3
 _NO_ROW = re.compile(r"(?i)|0|true|false|yes|no|y|n|on|off|auto|none|-.*|.*[*?[].*")
 
 
@@ -87,22 +87,17 @@ def _with_quoted(command: Command, shell: Shell, depth: int = 0) -> Iterator[Com
     texts = [word for word in command.words[1:] if " " in word and _STARTS_SERVER.search(word)]
     if command.document and any(map(_RUNS_TEXT.search, command.words)):
         texts.append(command.document)
-    arguments = dict(shell.fixed)
-    if called := None if texts else _called_script(command):
-        texts, arguments = (
-            [called[0]],
-            {name: value for name, value in arguments.items() if not name.isdigit()} | called[1],
-        )
+    arguments, wrapper = shell.fixed, [word for word in command.words if word not in texts[:1]]
+    if not texts and (called := _called_script(command)):
+        texts, wrapper = [called[0]], []
+        arguments = {name: value for name, value in arguments.items() if not name.isdigit()} | called[1]
     is_container = run_command.creation(command.words) is not None
     if not texts or is_container or run_command.only_talks(command.words) or depth >= MAX_CALL_DEPTH:
         yield command
         return
-    wrapper = [word for word in command.words if word != texts[0]]
     env = command.env | bare_server.assigned_in(wrapper)
     own = {"HOME": shell.interpolate("$HOME"), **env, "PWD": command.folder or "."}
-    if called:
-        wrapper = []
-    for inner in Shell(own, arguments).walk(texts[0]).commands:
+    for inner in shell.child(own, arguments).walk(texts[0]).commands:
         words = inner.words
         if (position := run_command.execution(command.words)) is not None:
             words = [*command.words[:position], *words]

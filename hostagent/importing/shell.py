@@ -1,5 +1,6 @@
 """A shell's variables, for reading a script or filling in a file that has `${NAME}`."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -20,13 +21,20 @@ class Shell:
     def __init__(self, variables: Mapping[str, str], fixed: Mapping[str, str] | None = None) -> None:
         """The script can't change the `fixed` variables. Those named 1, 2 and so on are its arguments."""
         self.fixed, self._variables = dict(fixed or {}), dict(variables)
+        self._statements = itertools.count()
         self._filler = self._new_walk()
         self.exported: dict[str, str] = {}
 
     def choosing(self, name: str, row: str) -> "Shell":
         value = Outside.of(name, row)
         value.is_chosen = True
-        return Shell(self._variables, {**self.fixed, name: value})
+        return self.child(self._variables, {**self.fixed, name: value})
+
+    def child(self, variables: Mapping[str, str], fixed: Mapping[str, str]) -> "Shell":
+        """It shares this one's limit."""
+        shell = Shell(variables, fixed)
+        shell._statements = self._statements
+        return shell
 
     def walk(self, script: str) -> Walk:
         walk = self._new_walk()
@@ -62,4 +70,4 @@ class Shell:
         numbers = [str(number) for number in range(1, MAX_ARGUMENTS + 1)]
         count = max((int(number) for number in numbers if number in self.fixed), default=0)
         arguments = Variable.of(self.fixed.get(number, Outside.of(number)) for number in numbers[:count])
-        return Walk({**state, ARGUMENTS: replace(arguments, shifted=0)}, self.fixed)
+        return Walk({**state, ARGUMENTS: replace(arguments, shifted=0)}, self.fixed, self._statements)

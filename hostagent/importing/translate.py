@@ -1,26 +1,24 @@
 """A launch as a profile."""
 
 import itertools
-import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from hostagent.config.profile import Mount, names_registry
+from hostagent.config.profile import names_registry
 from hostagent.findings import Finding
 from hostagent.importing import bare_server, neighbours
 from hostagent.importing.bash.commands import Command
 from hostagent.importing.container import Container
-from hostagent.importing.launch import FROM_CONTAINER, Launch, Option, gaps_in, left_out, noted
+from hostagent.importing.launch import FROM_CONTAINER, Launch, Option, left_out, noted
+from hostagent.importing.model_paths import HUB_CACHE as HUB_CACHE
+from hostagent.importing.model_paths import ModelPaths
 from hostagent.importing.shell import Shell
 from hostagent.runtimes import RUNTIMES, secrecy
 from hostagent.runtimes.base import Runtime
 from hostagent.runtimes.flags import Arguments
 
-HUB_CACHE = re.compile(r"/(huggingface(/hub)?|\.cache/llama\.cpp)$")
-# Of vLLM's own image, and of Red Hat's.
-IMAGE_HOMES = ("/root", "/opt/app-root/src", "/home/vllm")
 _ENVIRONMENT = re.compile(r"\b(uv|poetry|conda|pixi) run\b|(?<!\S)(source|\.) [^\s;]+")
 _UNKNOWN_SERVER = Finding(
     "nothing-to-import",
@@ -56,19 +54,14 @@ def _script_in(words: list[str]) -> str:
     return ""
 
 
-def _cache_named_by(env: dict[str, str]) -> str | None:
-    home = env.get("HF_HOME") and f"{env['HF_HOME'].rstrip('/')}/hub"
-    return env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or home
-
-
 class _Translator:
     def __init__(self, launch: Launch, container: Container, gpu_count: int | None) -> None:
         self._launch, self._container, self._gpu_count = launch, container, gpu_count
         container.take(launch.options)
-        self._own_cache = None if launch.image else _cache_named_by(container.env)
-        if not launch.image:
-            container.findings += bare_server.take_host_variables(container.env)
         self._findings = [*launch.findings, *container.findings]
+        self._models = ModelPaths(launch, container, self._findings)
+        if not launch.image:
+            self._findings += bare_server.take_host_variables(container.env)
         self._runtime, self._program, words = self._server()
         self._arguments = Arguments(words)
         self._usual_image = self._runtime.usual_image
@@ -79,14 +72,14 @@ class _Translator:
         if self._arguments.has(*self._runtime.router_flags) and not self._arguments.has(*MODEL_FLAGS):
             self._keep_as_router()
         container, runtime = self._container, self._runtime
-        hub_cache = self._hub_cache()
+        hub_cache = self._models.hub_cache(self._arguments)
         adopted = runtime.adopt(self._program, self._arguments, container.env)
         settings: Settings = {"runtime": runtime.name, "image": self._image(), **adopted.settings}
         if not self._launch.image:
             settings.pop("entrypoint", None)
         self._findings += map(noted, adopted.notes)
         if "model" in runtime.keys:
-            self._locate_models(settings)
+            self._models.locate(settings, runtime, self._arguments)
             if self._launch.served_name and not self._arguments.has(*runtime.key_flags["served_name"]):
                 settings["served_name"] = adopted.settings.get("served_name") or self._launch.served_name
         address, port, container_port = self._listening(adopted.address, adopted.port)
@@ -169,7 +162,7 @@ class _Translator:
         flag, container = self._runtime.settings_flag, self._container
         if not (flag and (name := self._arguments.peek(flag))):
             return
-        mount = self._volume_with(name)
+        mount = self._models.volume_with(name)
         on_host = name if not self._launch.image else mount and mount.source + name.removeprefix(mount.target)
         if on_host and (flags := neighbours.flags_in(container.folder / on_host)) is not None:
             self._arguments.take(flag)
@@ -243,80 +236,6 @@ class _Translator:
             self._findings.append(
                 Finding("secret-moved", f"{variable} now comes from the secret {secret}.", fix, "warning")
             )
-
-    def _locate_models(self, settings: Settings) -> None:
-        """hostagent mounts the files itself, so a volume that held only them goes."""
-        container = self._container
-        held = [volume for volume in container.volumes if HUB_CACHE.search(volume.target)]
-        if self._arguments.has(*self._runtime.hub_flags):
-            held = []
-        for part in (settings, settings.get("draft", {})):
-            if path := part.get("model"):
-                if self._launch.image and path.endswith(".gguf"):
-                    # Whatever the image's working folder is, a relative path must lead to a volume.
-                    path = os.path.normpath(PurePosixPath("/", path))
-                if mount := self._volume_with(path):
-                    part["model"] = self._on_host(mount, path)
-                    held.append(mount)
-                elif self._launch.image and path.startswith("/") and not self._launch.model:
-                    message = f"{path} is on no volume, and hostagent needs the model on the host."
-                    self._findings.append(
-                        Finding("model-location", message, "Set model to its path there.", "warning")
-                    )
-                elif not self._launch.image and bare_server.is_path(path, container.folder):
-                    part["model"] = (
-                        path
-                        if gaps_in(path[:200].partition("/")[0])
-                        else os.path.normpath(container.folder / path)
-                    )
-                    if (
-                        part is settings
-                        and self._runtime.weight_format != "gguf"
-                        and not self._arguments.has("--served-model-name")
-                    ):
-                        settings.setdefault("served_name", path)
-        if self._launch.model:
-            settings["model"] = self._launch.model
-
-        mentioned = " ".join([*self._arguments.rest, *container.env.values()])
-        for mount in dict.fromkeys(held):
-            if mount.target not in mentioned:
-                container.volumes.remove(mount)
-                self._findings.append(
-                    noted(f"The volume at {mount.target} is gone: hostagent mounts the model itself.")
-                )
-        if not self._launch.image:
-            container.volumes += bare_server.mount_paths(self._arguments.rest, container.folder)
-
-    def _hub_cache(self) -> str | None:
-        if downloads := self._arguments.peek("--download-dir"):
-            self._arguments.take("--download-dir")
-            self._findings.append(
-                noted(f"--download-dir {downloads} is gone: hostagent fetches the model itself.")
-            )
-        if not self._launch.image:
-            cache = downloads or self._own_cache
-            return cache if cache and cache.startswith("/") and not gaps_in(cache) else None
-        named = downloads or _cache_named_by(self._container.env)
-        for inside in [named] if named else [f"{home}/.cache/huggingface/hub" for home in IMAGE_HOMES]:
-            mount = self._volume_with(inside)
-            if mount and mount.source.startswith("/") and not gaps_in(mount.source):
-                return self._on_host(mount, inside)
-        return None
-
-    def _volume_with(self, path: str) -> Mount | None:
-        mounts = (volume for volume in self._container.volumes if f"{path}/".startswith(f"{volume.target}/"))
-        return max(mounts, key=lambda volume: len(volume.target), default=None)
-
-    def _on_host(self, mount: Mount, path: str) -> str:
-        source = mount.source
-        if re.fullmatch(r"[\w.-]+", source):
-            fix = f"Check model against: podman volume inspect {source}"
-            self._findings.append(
-                Finding("model-location", f"The model is in the volume {source}.", fix, "warning")
-            )
-            source = f"/var/lib/containers/storage/volumes/{source}/_data"
-        return (source + path.removeprefix(mount.target)).rstrip("/")
 
     def _listening(self, address: str | None, port: str | None) -> tuple[str | None, str | None, str | None]:
         """The host's address and port, and the container's port."""

@@ -158,11 +158,13 @@ class Runtime(ABC):
     """Whether it can give back its GPU's memory and keep running."""
     phases: ClassVar[Mapping[str, str]] = {}
     """Those of a start, in their order, each with the pattern of its first line."""
-    bytecode_variable: ClassVar[str | None] = None
-    """It tells the server where to keep the code that it compiles at each start."""
 
     @abstractmethod
     def launch(self, profile: Profile, surroundings: Surroundings) -> Launch: ...
+
+    def bytecode_env(self, folder: str) -> dict[str, str]:
+        """Makes the server keep there the code that it would otherwise compile at each start."""
+        return {}
 
     def standby_mode(self, profile: Profile) -> StandbyMode | None:
         """None for a server that has to be stopped to free its GPU."""

@@ -62,7 +62,9 @@ class Sequence:
             unit: it[1] for unit, it in host.systemd.loaded.items() if unit.startswith("model@")
         }
         awake = {
-            revision.id for revision in host.parts.units.servers() if not is_parked(host.parts, revision)
+            revision.id
+            for revision in host.parts.units.servers.alive()
+            if not is_parked(host.parts, revision)
         }
         assert awake <= {*serving.values()}, "a server is neither in use nor on standby"
         assert host.parts.store.in_flight() == []

@@ -152,12 +152,14 @@ def test_red_hat_s_cache_and_token_reach_the_daemon(imported, folder):
     [
         "f() { f; f; f; f; f; f; }; f",
         "for a in {1..60}; do for b in {1..60}; do for c in {1..60}; do :; done; done; done",
+        "./run.sh\n" * 500,
         "if x; then " * 2000 + ":" + "; fi" * 2000,
         "A=" + "${A:-" * 5000 + "}" * 5000,
     ],
-    ids=["recursion", "loops", "branches", "defaults"],
+    ids=["recursion", "loops", "calls", "branches", "defaults"],
 )
-def test_a_script_that_goes_on_for_ever_is_refused(imported, script):
+def test_a_script_that_goes_on_for_ever_is_refused(imported, monkeypatch, script):
+    monkeypatch.setattr("hostagent.importing.bash.walk.MAX_STATEMENTS", 5000)
     assert codes(imported({"run.sh": script}, exit_code=2))[0] in (
         "file-too-large",
         "shell-syntax",

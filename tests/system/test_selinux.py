@@ -17,6 +17,7 @@ BUILD_POLICY = """
     with-writable-usr setfiles -m -e /proc -e /sys -e /run -e /dev -e /usr/share -e /usr/lib/modules \\
         /etc/selinux/default/contexts/files/file_contexts / /usr
     mkdir -p /var/log/audit; systemctl enable auditd
+    systemctl mask selinux-autorelabel-mark.service; rm -f /.autorelabel
 """
 
 

@@ -14,12 +14,12 @@ from hostagent.agent.rehearsal import cast, image
 from hostagent.agent.rehearsal.server import GpuUnusableError, ModelUnreadableError
 from hostagent.agent.switch.lock import HostLock
 from hostagent.agent.switch.operations import Operations, Request, SwitchRequest
-from hostagent.agent.units import stop_unit
 from hostagent.bench.endpoint import Endpoint
 from hostagent.exits import Exit
 from hostagent.findings import Failure, Finding, Refused
 from hostagent.gateway.door import Door
 from hostagent.host.unit_files import UnitFolder, install_wait_ready
+from hostagent.host.unit_state import stop_unit
 from hostagent.locations import REHEARSAL_GROUP, REHEARSAL_PROFILES, Locations
 from hostagent.quadlet import unit_name
 from hostagent.state.store import Store

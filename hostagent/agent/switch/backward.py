@@ -71,8 +71,8 @@ def stop_beside(attempt: Attempt, parts: Withdrawing) -> None:
         if overlap.has_traffic(parts, target):
             _let_finish(attempt, parts)
         starting.explain(attempt, parts)
-        if target in parts.units.servers():
-            parts.units.stop_server(target)
+        if target in parts.units.servers.alive():
+            parts.units.servers.stop(target)
 
 
 def unstage_unit(attempt: Attempt, parts: Units) -> None:

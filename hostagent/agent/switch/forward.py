@@ -146,7 +146,7 @@ def stop_old(attempt: Attempt, parts: Stopping) -> None:
             attempt.report(*standby.free_ram(parts, previous, spared=target) if previous.gpus else ())
             parts.units.stop(previous.profile)
             if not standby.is_parked(parts, previous):
-                parts.units.stop_server(previous)
+                parts.units.servers.stop(previous)
         else:
             attempt.begin(f"Stopping {previous.profile}{', which hangs' if attempt.is_old_hung else ''}")
             parts.units.end(previous)
@@ -154,7 +154,7 @@ def stop_old(attempt: Attempt, parts: Stopping) -> None:
     for sleeper in standby.parked(parts) if attempt.record.kind == "stop" else ():
         if sleeper.group == attempt.record.group:
             attempt.begin(f"Stopping {sleeper.profile}, which is on standby")
-            parts.units.stop_server(sleeper)
+            parts.units.servers.stop(sleeper)
     if target and displaced:
         attempt.begin(f"Stopping the container {displaced.name}")
         takeover.displace(parts, displaced, target, attempt.progress.check)

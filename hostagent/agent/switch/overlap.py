@@ -39,7 +39,7 @@ def start_beside(attempt: Attempt, parts: Uses) -> None:
     except Failure:
         if not starting.lacked_memory(attempt, parts):
             raise
-        parts.units.stop_server(new)
+        parts.units.servers.stop(new)
         message = f"{new.profile} found too little memory beside {old.profile}, so requests have to wait."
         attempt.report(Finding("no-overlap", message, "", "info", new.profile))
         return
@@ -51,7 +51,7 @@ def start_beside(attempt: Attempt, parts: Uses) -> None:
 def move_traffic(parts: Uses, old: Revision, new: Revision, check: Callable[[], None]) -> list[Finding]:
     """New requests go to the new server at once. This returns when the old one has finished its own."""
     door = parts.gateways.door(old.group)
-    (parts.units.folder_of(new) / CHOSEN).touch()
+    (parts.units.servers.folder_of(new) / CHOSEN).touch()
     drain_s = table.rules.drain_s if (table := door.table()) else 0
     deadline = time.monotonic() + drain_s
     try:
@@ -70,7 +70,7 @@ def move_traffic(parts: Uses, old: Revision, new: Revision, check: Callable[[], 
 
 
 def has_traffic(parts: uses.ModelUnits, revision: Revision) -> bool:
-    return revision.is_apart and (parts.units.folder_of(revision) / CHOSEN).exists()
+    return revision.is_apart and (parts.units.servers.folder_of(revision) / CHOSEN).exists()
 
 
 def _is_wanted(attempt: Attempt, parts: Uses) -> bool:
@@ -116,7 +116,7 @@ def _try_out(attempt: Attempt, parts: Uses, new: Revision, trial: Trial) -> None
             attempt.report(*trial(new))
         except StartAgain as request:
             attempt.begin(str(request))
-            parts.units.stop_server(new)
+            parts.units.servers.stop(new)
             _start_server(attempt, parts, new, None)
             attempt.report(*trial(new))
         attempt.report(*hold.losses())

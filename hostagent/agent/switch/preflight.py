@@ -41,7 +41,7 @@ def check(
         for address in (*(outgoing.addresses if outgoing else ()), *target.addresses[: bool(displaced)])
     }
     # A sleeper that has the port is stopped for it.
-    free_soon |= {revision.port for revision in parts.units.servers() if revision.group == target.group}
+    free_soon |= {revision.port for revision in parts.units.servers.alive() if revision.group == target.group}
     free_soon.add(parts.gateways.units(target.group).port or 0)
     findings = [
         *parts.gateways.problems(target, outgoing),

@@ -10,9 +10,8 @@ from hostagent.agent import standby, uses
 from hostagent.agent.switch.attempt import Attempt, Run
 from hostagent.agent.switch.handover import Handover
 from hostagent.agent.switch.phases import Phases
-from hostagent.agent.units import STOP_DEADLINE_S
 from hostagent.findings import Failure, Finding
-from hostagent.host.unit_state import ended
+from hostagent.host.unit_state import STOP_DEADLINE_S, ended
 from hostagent.quadlet import may_share_gpu, server_unit, unit_name
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES

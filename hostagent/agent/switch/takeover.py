@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Protocol
 
 from hostagent.agent import uses
-from hostagent.agent.units import stop_unit
 from hostagent.findings import Failure, Finding, Refused
 from hostagent.host import ports
-from hostagent.host.unit_state import ended
+from hostagent.host.unit_state import ended, stop_unit
 from hostagent.quadlet import STOP_TIMEOUT_S
 from hostagent.revision import Revision, local_url
 from hostagent.state.records import Displaced

@@ -74,7 +74,7 @@ class Watcher:
             self._guard.look(servers, now)
         budget = planner.budget_of(in_use)
         stopping = [name for name, state in states.items() if not state.is_idle]
-        stopping += (revision.profile for revision in parts.units.servers())
+        stopping += (revision.profile for revision in parts.units.servers.alive())
         scene = rules.Scene(reading, budget, host.watch.headroom, servers, stopping, parts.nvml.take_xids())
         self._tracker.update(rules.observe(scene), now)
         self._looks += 1

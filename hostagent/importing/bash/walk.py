@@ -20,7 +20,7 @@ from hostagent.importing.bash.variables import ARGUMENTS, Outside, State, Variab
 from hostagent.importing.bash.words import Expander
 from hostagent.importing.launch import gap, gaps_in
 
-MAX_STATEMENTS = 50_000
+MAX_STATEMENTS = 100_000
 MAX_DEPTH = 8
 # After any other command, `&&` is taken to go on.
 _QUESTION = re.compile(r"^(\[|test |!|\(\()|\b(grep|pgrep|command -v|which|type|hash|curl|nc)\b")
@@ -33,7 +33,8 @@ Way = Callable[[], object]
 
 
 class Walk:
-    def __init__(self, state: State, fixed: Mapping[str, str]) -> None:
+    def __init__(self, state: State, fixed: Mapping[str, str], statements: Iterator[int]) -> None:
+        """`statements` counts for all the readings of one file, and for the scripts that it calls."""
         self.expander = Expander(state, fixed, self._substitute)
         self.commands: list[Command] = []
         self.unread: list[str] = []
@@ -41,7 +42,8 @@ class Walk:
         self._functions: dict[str, Node] = {}
         self._called: set[str] = set()
         self._locals: list[dict[str, Variable | None]] = []
-        self._statements = self._depth = self._depth_of_text = self._line = 0
+        self._statements = statements
+        self._depth = self._depth_of_text = self._line = 0
         self._input: str | None = None
         self._output: list[str | None] = []
         self._ending: str | None = None
@@ -63,10 +65,9 @@ class Walk:
     def _run(self, node: Node | None) -> Truth:
         if node is None or self._ending:
             return None
-        if (statements := self._statements + 1) > MAX_STATEMENTS:
+        if next(self._statements) > MAX_STATEMENTS:
             message = f"The script runs more than {MAX_STATEMENTS:,} statements."
             raise Invalid.of("file-too-large", message, "Import only the command.")
-        self._statements = statements
         if not self._depth_of_text:
             self._line = line_of(node)
         handler: Callable[[Node], Truth] = getattr(self, f"_on_{node.type}", self._each_child)

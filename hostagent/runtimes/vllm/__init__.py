@@ -60,10 +60,13 @@ class Vllm(Runtime):
     draft_methods = drafts.METHODS
     can_sleep = True
     phases = log.PHASES
-    bytecode_variable = "PYTHONPYCACHEPREFIX"
 
     def launch(self, profile: Profile, surroundings: Surroundings) -> Launch:
         return arguments.launch(profile, surroundings)
+
+    def bytecode_env(self, folder: str) -> dict[str, str]:
+        # An image may forbid writing, and Python would then compile everything each time.
+        return {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
 
     def gpus(self, profile: Profile) -> tuple[str, ...]:
         if profile.gpus is None:

@@ -1,0 +1,76 @@
+"""What Podman is told to run."""
+
+import json
+from dataclasses import replace
+
+from hostagent.config.profile import Mount
+from hostagent.quadlet.syntax import Section, literal, word, words
+from hostagent.revision import Revision, cache_volume, socket_address
+from hostagent.runtimes import RUNTIMES
+from hostagent.runtimes.base import CACHE_FOLDER
+
+PROFILE_LABEL = "io.hostagent.profile"
+STOP_TIMEOUT_S = 30
+
+
+def container_section(revision: Revision, weights: list[Mount]) -> Section:
+    entries: Section = [
+        ("ContainerName", revision.container_name),
+        ("Image", revision.image.exact_name),
+        ("Pull", "never"),
+        ("Label", f"{PROFILE_LABEL}={revision.profile}"),
+        ("LogDriver", "journald"),
+        # As PID 1, a server that is still loading would ignore SIGTERM.
+        ("RunInit", "true"),
+        ("StopTimeout", STOP_TIMEOUT_S),
+        # An image's own check may poll the wrong port. HealthCmd=none would still start its timer.
+        ("PodmanArgs", "--no-healthcheck"),
+    ]
+    if revision.host_network:
+        entries.append(("Network", "host"))
+    else:
+        entries.append(
+            ("PublishPort", f"{socket_address(revision.address, revision.port)}:{revision.container_port}")
+        )
+    entries += [("AddDevice", f"nvidia.com/gpu={gpu}") for gpu in revision.gpus]
+    if not revision.selinux_label:
+        entries.append(("SecurityLabelDisable", "true"))
+    if revision.shm_bytes:
+        entries.append(("ShmSize", _size(revision.shm_bytes)))
+    if revision.unlimited_processes:
+        entries.append(("PidsLimit", -1))
+    if revision.podman_args:
+        entries.append(("PodmanArgs", words(revision.podman_args)))
+    # Podman hands a volume to the image's user only while it is empty, and the next may have another.
+    cache = cache_volume(revision.profile)
+    volumes = (replace(mount, options=("U",)) if mount == cache else mount for mount in revision.volumes)
+    entries += [("Volume", _volume(mount)) for mount in (*weights, *volumes)]
+    entries += [
+        ("Environment", word(f"{name}={value}")) for name, value in (*revision.env, *_bytecode(revision))
+    ]
+    entries += [("Secret", f"{secret},type=env,target={name}") for name, secret in revision.secrets]
+    if revision.entrypoint:
+        entries.append(("Entrypoint", literal(json.dumps(revision.entrypoint, separators=(",", ":")))))
+    if revision.args:
+        entries.append(("Exec", words(revision.args)))
+    return entries
+
+
+def _bytecode(revision: Revision) -> list[tuple[str, str]]:
+    """It is no part of the revision, since it changes nothing but the time of a start."""
+    # By image, because Python tells an outdated file only by its size and time.
+    folder = f"{CACHE_FOLDER}/bytecode/{(revision.image.id or 'image')[:12]}"
+    env = RUNTIMES[revision.runtime].bytecode_env(folder)
+    is_ours = cache_volume(revision.profile) in revision.volumes and env.keys().isdisjoint(dict(revision.env))
+    return list(env.items()) if is_ours else []
+
+
+def _size(size_bytes: int) -> str:
+    for suffix, unit in (("g", 2**30), ("m", 2**20)):
+        if size_bytes % unit == 0:
+            return f"{size_bytes // unit}{suffix}"
+    return str(size_bytes)
+
+
+def _volume(mount: Mount) -> str:
+    return literal(":".join(filter(None, (mount.source, mount.target, ",".join(mount.options)))))
