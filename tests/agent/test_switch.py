@@ -48,7 +48,7 @@ def test_a_stop_that_a_power_cut_overtakes_is_not_reported_as_done(host):
 
 
 def test_a_job_that_never_ends_does_not_hold_the_host(host, monkeypatch):
-    monkeypatch.setattr("hostagent.agent.units.STOP_DEADLINE_S", 0.01)
+    monkeypatch.setattr("hostagent.host.unit_state.STOP_DEADLINE_S", 0.01)
     stop, stuck = host.systemd.stop, iter([Future()])
     host.systemd.stop = lambda unit: next(stuck, None) or stop(unit)
     result = host.ask("switch", "b")
