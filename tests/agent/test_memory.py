@@ -265,6 +265,7 @@ def test_an_xid_stays_in_view(host, gpus, watch):
     assert watch(1) == watch(30) == ["gpu-xid"]
 
 
+@pytest.mark.slow
 def test_steady_growth_is_a_finding_and_one_step_is_not(host, gpus, watch):
     for sizes, expected in (([20000] * 3 + [20500] * 5, []), (range(20600, 21000, 50), ["memory-growing"])):
         for size in sizes:

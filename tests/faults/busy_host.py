@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 
+from hostagent.agent import standby
 from hostagent.agent.api import status
 from hostagent.agent.progress import Progress
 from hostagent.agent.switch import handover
@@ -22,6 +23,7 @@ SERVER = {"runtime": "container", "image": IMAGE, "gpus": [0]}
 KINDS = {
     "plain": ({}, {}),
     "standby": ({"standby": True, "gpus": []}, {}),
+    "crowded": ({"standby": True, "gpus": []}, {}),
     "overlap": ({"gpu_memory": 0.3}, {"gateway": {"overlap": True, "drain": "1s"}}),
     "borrowing": ({"gpu_memory": 0.6}, {}),
 }
@@ -56,8 +58,15 @@ class BusyHost(SimulatedHost):
         (self.locations.runtime / "cdi.json").write_text(json.dumps(cdi))
         samples.write(self.folder, host={"port": self.port, "gateway": True, **settings})
         self.write_own(a={}, b={})
-        for name in "ba":
+        in_the_way = []
+        if kind == "crowded":
+            monkeypatch.setattr(standby, "in_the_way", lambda *_: [*filter(self._is_parked, in_the_way)])
+            self.write_own(sleeper={})
+        for name in ["sleeper"] * (kind == "crowded") + ["b", "a"]:
             assert self.ask("switch", name)["outcome"] == "done"
+        self.last_own_switch = self.parts.store.history(1)[0].id
+        if kind == "crowded":
+            in_the_way.append(self.parts.store.units()["sleeper"])
         if kind == "borrowing":
             side = {
                 "port": free_port(),
@@ -72,6 +81,9 @@ class BusyHost(SimulatedHost):
         neighbours = iter([["c"]])
         monkeypatch.setattr(handover, "starting_neighbours", lambda *_: next(neighbours, []))
         monkeypatch.setattr(page_cache, "cold_pieces", lambda _: [(str(self.model), 0, 1)])
+
+    def _is_parked(self, revision):
+        return standby.is_parked(self.parts, revision)
 
     def write_own(self, **profiles):
         samples.write(

@@ -31,7 +31,7 @@ def strike(new_host, operation, number, fault, cuts_power):
         assert all(len(units) <= 1 for units in host.systemd.together)
         (record,) = host.parts.store.history(1)
         assert record.outcome != "failed", "a single fault left nothing serving"
-        is_new = record.outcome == "done" and record.id > 2
+        is_new = record.outcome == "done" and record.id > host.last_own_switch
         target = {record.profile: record.revision} if record.profile else {}
         assert host.serving() == (target if is_new else before)
         assert all(map(host.parts.servers.is_healthy, host.parts.store.committed().values()))
@@ -53,10 +53,10 @@ def strike_all(new_host, operation, numbers, calls, strikes=STRIKES):
 
 def test_the_operations_reach_every_step_of_the_table(new_host):
     reached = {step for operation in OPERATIONS for step, _ in calls_of(new_host, operation)}
-    for kind in ("overlap", "borrowing"):
+    for kind in ("crowded", "overlap", "borrowing"):
         reached |= {step for step, _ in calls_of(partial(new_host, kind), "switch")}
-    # The last step's calls follow the commit's, and `room` announces itself only when a sleeper has to go.
-    assert {step.name for step in STEPS[:-1]} - {"room"} <= reached
+    # The last step's calls follow the commit's.
+    assert {step.name for step in STEPS[:-1]} <= reached
 
 
 @pytest.mark.parametrize("operation", ["failing edit"])
@@ -85,6 +85,15 @@ def test_every_call(new_host, operation):
 def test_every_call_where_servers_are_set_apart(new_host, kind, operation):
     calls = calls_of(partial(new_host, kind), operation)
     strike_all(partial(new_host, kind), operation, range(len(calls)), calls)
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("operation", ["switch", "failing switch"])
+def test_every_call_that_takes_a_sleeper_out_of_the_way(new_host, operation):
+    calls = calls_of(partial(new_host, "crowded"), operation)
+    numbers = [number for number, (step, _) in enumerate(calls) if step == "room"]
+    assert numbers
+    strike_all(partial(new_host, "crowded"), operation, numbers, calls)
 
 
 @pytest.mark.faults

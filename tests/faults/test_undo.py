@@ -86,7 +86,9 @@ def strike_all(new_host, operation, is_wanted=lambda name, fault: True):
     assert count and not failures, "\n".join(failures)
 
 
-@pytest.mark.parametrize("operation", ["failing switch", "failing edit"])
+@pytest.mark.parametrize(
+    "operation", ["failing switch", pytest.param("failing edit", marks=pytest.mark.slow)]
+)
 def test_each_kind_of_fault_in_an_undo(new_host, operation):
     lasting = (
         "systemd.start",

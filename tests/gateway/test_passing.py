@@ -308,6 +308,7 @@ def test_a_successor_takes_over_while_a_stream_finishes_in_the_old_process(front
     assert fronted.ask() == "a"
 
 
+@pytest.mark.slow
 def test_memory_stays_bounded_with_large_prompts_and_a_client_that_reads_nothing(fronted):
     fronted.open(prelude="from hostagent.gateway import forwarding; forwarding.STALL_S = 0.5").ask()
     before = peak_mib(fronted)

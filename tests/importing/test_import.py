@@ -135,6 +135,7 @@ SERVERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("server", SERVERS)
 @given(data=st.data())
 def test_import_then_render_keeps_the_effective_arguments(server, data):

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 from pathlib import Path
 
+import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
@@ -107,6 +108,7 @@ def has_run(words, run):
     return any(words[start : start + len(run)] == run for start in range(len(words)))
 
 
+@pytest.mark.slow
 @given(script=scripts())
 def test_arguments_variables_mounts_and_devices_reach_the_container_or_are_named(tmp_path_factory, script):
     shown = subprocess.check_output(["bash", "-c", f"podman() {{ printf '%s\\0' podman \"$@\"; }}\n{script}"])
