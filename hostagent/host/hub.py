@@ -186,7 +186,8 @@ class Hub:
     def _list(self, repository: str, reference: ModelReference, weight_format: str | None) -> Listing:
         with _explained(repository):
             commit = self._api.model_info(repository, revision=reference.hub_revision, timeout=TIMEOUT_S).sha
-            tree = self._api.list_repo_tree(repository, revision=commit, recursive=True)
+            # By its name, since a mirror may list only branches. If it has just moved, no download matches.
+            tree = self._api.list_repo_tree(repository, revision=reference.hub_revision, recursive=True)
             files = {
                 item.path: HubFile(item.path, item.size, item.lfs.sha256 if item.lfs else None)
                 for item in tree

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, list_repo_files
 
 from tests.machine import programs
 from tests.machine.cache import cached
@@ -19,8 +19,16 @@ def smollm():
     return cached("smollm", [Path(__file__)], _build) / "smol.gguf"
 
 
+def checkpoint_of(repository=REPOSITORY):
+    """Its folder. `snapshot_download` would list a commit's files, which a mirror may not offer."""
+    names = [name for name in list_repo_files(repository) if name.endswith((".json", ".txt"))]
+    for name in names:
+        hf_hub_download(repository, name)
+    return Path(hf_hub_download(repository, "model.safetensors")).parent
+
+
 def _build(folder):
-    source = Path(snapshot_download(REPOSITORY, allow_patterns=["*.json", "model.safetensors"]))
+    source = checkpoint_of()
     unquantised = folder / "f16.gguf"
     _convert(source, unquantised)
     command = [programs.llama("quantize"), unquantised, folder / "smol.gguf", "Q4_K_M"]

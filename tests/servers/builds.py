@@ -11,10 +11,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import unearth
-from huggingface_hub import snapshot_download
 
 from tests.machine import programs
 from tests.machine.cache import cached
+from tests.machine.smollm import checkpoint_of
 
 VLLM_RELEASES = ("0.35.0", "0.36.0")
 # Each llama-cpp-python holds a whole llama.cpp, but not its build number.
@@ -94,8 +94,7 @@ def gguf_of(repository, with_projector=False):
     """A folder with the model, as llama.cpp's own converter writes it."""
 
     def build(folder):
-        files = snapshot_download(repository, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-        checkpoint = shutil.copytree(files, folder / "checkpoint")
+        checkpoint = shutil.copytree(checkpoint_of(repository), folder / "checkpoint")
         if with_projector:
             # Otherwise it enlarges each picture to 17 tiles, which take minutes on a CPU.
             settings = checkpoint / "preprocessor_config.json"

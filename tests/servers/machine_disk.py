@@ -7,11 +7,9 @@ import subprocess
 import tarfile
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 from tests.machine.cache import cached
 from tests.machine.disk import disk as plain_disk
-from tests.machine.smollm import REPOSITORY
+from tests.machine.smollm import checkpoint_of
 from tests.machine.vm import Machine
 from tests.servers import images
 
@@ -33,7 +31,7 @@ def _build(folder, image, plain):
     _run("cp", "--sparse=always", *(plain / name for name in ("disk.img", "vmlinuz", "key")), folder)
     _run("/usr/sbin/e2fsck", "-fp", folder / "disk.img")
     _run("/usr/sbin/resize2fs", folder / "disk.img", "20G")
-    checkpoint = Path(snapshot_download(REPOSITORY, allow_patterns=["*.json", "model.safetensors"]))
+    checkpoint = checkpoint_of()
     files = {file: f"{MODEL}/{file.name}" for file in checkpoint.glob("*.*")}
     files[_pack(image, folder / "scratch")] = "/srv/vllm.tar"
     # Copying through the emulated network would take minutes.

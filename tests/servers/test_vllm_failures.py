@@ -1,12 +1,10 @@
 """A real vLLM that can't start is rolled back, with its true cause."""
 
 import json
-from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 
-from tests.machine.smollm import REPOSITORY, smollm
+from tests.machine.smollm import checkpoint_of, smollm
 from tests.servers import images
 from tests.servers.failures import VLLM_FAILURES
 from tests.servers.host import llama, vllm
@@ -16,7 +14,7 @@ pytestmark = pytest.mark.servers
 
 
 def changed_model(folder, config):
-    source = Path(snapshot_download(REPOSITORY, allow_patterns=["*.json", "model.safetensors"]))
+    source = checkpoint_of()
     for file in source.glob("*.*"):
         if file.name != "config.json":
             (folder / file.name).symlink_to(file)
