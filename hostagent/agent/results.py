@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict
-from typing import Any, NotRequired, TypedDict, cast
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from hostagent.exits import Exit
 from hostagent.findings import Finding, Severity
@@ -86,12 +86,22 @@ class Cancellation(Verdict):
     cancelled: list[str]
 
 
+class Holding(TypedDict):
+    """For how long an upgrade would keep clients waiting."""
+
+    budget_s: int
+    method: Literal["alternating", "standby", "restarts"]
+    start_s: float | None
+
+
 class UpgradeCheck(Verdict):
     profile: str | None
     group: str
     moved: bool
     current: Pins
     candidate: Pins
+    hold: Holding
+    report: str | None
 
 
 class UpgradeSkipped(UpgradeCheck):

@@ -36,6 +36,9 @@ class Change:
     noise: float
     verdict: Verdict
 
+    def in_words(self, unit: str) -> str:
+        return f"{self.old:.4g} to {self.new:.4g} {unit} ({self.change:+.0%}; noise {self.noise:.1%})"
+
 
 @dataclass(frozen=True)
 class PointChange:
@@ -50,6 +53,11 @@ class Comparison:
     verdict: Verdict
     points: tuple[PointChange, ...]
     findings: tuple[Finding, ...]
+    acceptance: Change | None = None
+    """Tokens per step. This and what follows come only from an upgrade's trial."""
+    method: str | None = None
+    bursts: int | None = None
+    held_s: float | None = None
 
 
 class _Pair(NamedTuple):
@@ -85,12 +93,10 @@ def compare(old: Result, new: Result, tolerance: float = DEFAULT_TOLERANCE) -> C
     points = []
     for context in sorted(decodes.keys() | prefills.keys()):
         changes = (decodes.get(context), prefills.get(context))
-        points.append(
-            PointChange(context, _worst([change.verdict for change in changes if change]), *changes)
-        )
+        points.append(PointChange(context, worst([change.verdict for change in changes if change]), *changes))
 
     obstacles = list(_obstacles(old, new, points))
-    verdict = _worst([point.verdict for point in points])
+    verdict = worst([point.verdict for point in points])
     # Unlike runs can show nothing; a mere gap doesn't excuse a loss elsewhere.
     if any(obstacle.code != "context-missing" for obstacle in obstacles) or (
         obstacles and verdict != "regressed"
@@ -148,7 +154,7 @@ def _judge(pairs: dict[int, _Pair], chance: float, tolerance: float) -> dict[int
     return changes
 
 
-def _worst(verdicts: Sequence[Verdict]) -> Verdict:
+def worst(verdicts: Sequence[Verdict]) -> Verdict:
     return min(verdicts, key=_WORST_FIRST.index, default="inconclusive")
 
 
@@ -156,10 +162,7 @@ def _losses(points: Sequence[PointChange]) -> Iterator[Finding]:
     for point in points:
         for name, change in (("Decoding", point.decode), ("Prefill", point.prefill)):
             if change and change.verdict in ("regressed", "inconclusive"):
-                message = (
-                    f"{name} at {point.context:,} tokens went from {change.old:.4g} "
-                    f"to {change.new:.4g} tokens/s ({change.change:+.0%}; noise {change.noise:.1%})."
-                )
+                message = f"{name} at {point.context:,} tokens went from {change.in_words('tokens/s')}."
                 if change.verdict == "regressed":
                     yield Finding(
                         "slower", message, "Compare the attention backends, and the logs of both starts."

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import itertools
 import json
 import math
 import socket
@@ -43,6 +44,8 @@ class Timing:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     server_timings: Json | None = None
+    gaps_s: tuple[float, ...] = ()
+    """Between the chunks."""
 
 
 @dataclass(frozen=True)
@@ -109,17 +112,19 @@ class Endpoint:
             return {**choice["message"], **ending}
 
     def time_chat(self, request: Json) -> Timing:
+        return self._time("/v1/chat/completions", request)
+
+    def time_completion(self, request: Json) -> Timing:
+        return self._time("/v1/completions", request)
+
+    def _time(self, path: str, request: Json) -> Timing:
         streamed = {**request, "stream": True, "stream_options": {"include_usage": True}}
         began, arrivals = time.perf_counter(), list[float]()
         usage: Json = {}
         timings: Json = {}
-        with self._response("/v1/chat/completions", streamed) as response:
+        with self._response(path, streamed) as response:
             for event in self._events(response):
-                deltas = [choice.get("delta") or {} for choice in event.get("choices") or ()]
-                if any(
-                    delta.get("content") or delta.get("reasoning_content") or delta.get("reasoning")
-                    for delta in deltas
-                ):
+                if any(map(_has_tokens, event.get("choices") or ())):
                     arrivals.append(time.perf_counter())
                 usage, timings = event.get("usage") or usage, event.get("timings") or timings
             if not usage:
@@ -139,6 +144,7 @@ class Endpoint:
                 drafted_tokens=int(timings.get("draft_n", 0)),
                 accepted_tokens=int(timings.get("draft_n_accepted", 0)),
                 server_timings=timings or None,
+                gaps_s=tuple(later - earlier for earlier, later in itertools.pairwise(arrivals)),
             )
 
     @contextlib.contextmanager
@@ -210,6 +216,14 @@ class Endpoint:
         )
         failure.cause = cause
         return failure
+
+
+def _has_tokens(choice: Json) -> bool:
+    """A completion's chunk is empty where its token is only a part of a character."""
+    if "text" in choice:
+        return bool(choice["text"] or not choice.get("finish_reason"))
+    delta = choice.get("delta") or {}
+    return bool(delta.get("content") or delta.get("reasoning_content") or delta.get("reasoning"))
 
 
 def _connect(connection: http.client.HTTPConnection) -> None:

@@ -14,16 +14,22 @@ _CHOICES = {part: words.split() for part, words in _WORDS.items()}
 
 def prompt(words: int, dice: random.Random) -> str:
     """It begins with a random number, since prefix caches match from the first token."""
+    task = f"Write a long, original story about a {_pick('who', dice)} in a {_pick('where', dice)}."
+    return f"{dice.getrandbits(48)} {' '.join(notes(words, dice))}\n\nIgnore those notes. {task}"
 
-    def pick(part: str) -> str:
-        return dice.choice(_CHOICES[part])
 
-    notes: list[str] = []
-    while len(notes) < words:
-        sentence = (
-            f"The {pick('who')} {pick('did')} {dice.randint(2, 99)} {pick('kind')} {pick('what')}s near "
-            f"the {pick('where')}."
-        )
-        notes += sentence.split()
-    task = f"Ignore those notes. Write a long, original story about a {pick('who')} in a {pick('where')}."
-    return f"{dice.getrandbits(48)} {' '.join(notes[:words])}\n\n{task}"
+def notes(count: int, dice: random.Random) -> list[str]:
+    """The words of sentences that have no connection with each other."""
+    words: list[str] = []
+    while len(words) < count:
+        who, did, kind, what, where = (_pick(part, dice) for part in _CHOICES)
+        words += f"The {who} {did} {dice.randint(2, 99)} {kind} {what}s near the {where}.".split()
+    return words[:count]
+
+
+def opening(dice: random.Random) -> str:
+    return f"Once upon a time, a {_pick('who', dice)} in a {_pick('where', dice)}"
+
+
+def _pick(part: str, dice: random.Random) -> str:
+    return dice.choice(_CHOICES[part])

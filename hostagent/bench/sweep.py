@@ -8,12 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from hostagent.bench import prompts
-from hostagent.bench.endpoint import Endpoint, RequestFailed, Timing, metric
+from hostagent.bench import counters, prompts
+from hostagent.bench.endpoint import Endpoint, RequestFailed, Timing
 from hostagent.bench.results import FORMAT, Point, Result
 from hostagent.config.defaults import DEFAULT_OUTPUT_TOKENS, DEFAULT_REPEATS
 from hostagent.findings import Finding, Invalid
-from hostagent.runtimes import RUNTIMES
 
 SHORTEST_CONTEXT = 1024
 # A prompt's length is known only afterwards, so it aims a little short.
@@ -140,11 +139,11 @@ class Sweep:
 
     def _measure(self, context: int) -> None:
         count = self._settings.concurrency
-        before = self._counters()
+        before = counters.read(self._endpoint)
         try:
             if self._fill != FILL:
                 self._learn(self._words(min(context, SHORTEST_CONTEXT)))
-                before = self._counters()
+                before = counters.read(self._endpoint)
             # One request is this thread's own, so that Ctrl-C needn't wait for a long prompt.
             with ThreadPoolExecutor(count) as pool:
                 others = pool.map(self._ask, [words := self._words(context)] * (count - 1))
@@ -157,7 +156,7 @@ class Sweep:
         self._rounds[context].append(timings)
         if used_bytes := self._used_bytes():
             self._peaks[context] = max(used_bytes, self._peaks.get(context, 0))
-        self._account(context, timings, before, self._counters())
+        self._account(context, timings, before, counters.read(self._endpoint))
 
     def _learn(self, words: int) -> None:
         self._tokens_per_word = max((self._ask(words).prompt_tokens - self._fixed_tokens) / words, 0.5)
@@ -177,36 +176,19 @@ class Sweep:
         }
         return self._endpoint.time_chat({**request, **self._extensions})
 
-    def _counters(self) -> dict[str, float]:
-        page = self._endpoint.page("/metrics") or ""
-        tables = (runtime.activity_metrics for runtime in RUNTIMES.values() if runtime.activity_metrics)
-        values = (
-            (key, metric(page, name))
-            for table in tables
-            for key, name in table._asdict().items()
-            if isinstance(name, str)
-        )
-        return {key: value for key, value in values if value is not None}
-
     def _account(
         self, context: int, timings: list[Timing], before: dict[str, float], after: dict[str, float]
     ) -> None:
-        grew = {key: after[key] - before[key] for key in before.keys() & after.keys()}
+        grew = counters.growth(before, after)
         if "generated" in grew:
-            # Counters may lag by a token or two a request.
-            own = sum(timing.output_tokens + 2 for timing in timings)
-            self._other_traffic = bool(self._other_traffic or grew["generated"] > own or self._is_busy(after))
+            own = sum(timing.output_tokens + counters.LAG_TOKENS for timing in timings)
+            self._other_traffic = (
+                self._other_traffic or grew["generated"] > own or counters.is_busy(self._endpoint, after)
+            )
         self._drafts[context][0] += sum(timing.drafted_tokens for timing in timings) or grew.get("drafted", 0)
         self._drafts[context][1] += sum(timing.accepted_tokens for timing in timings) or grew.get(
             "accepted", 0
         )
-
-    def _is_busy(self, counters: dict[str, float]) -> bool:
-        """llama-server counts a request's tokens only at its end. The gauge may still show our own."""
-        if not counters.get("running"):
-            return False
-        time.sleep(0.5)
-        return bool(self._counters().get("running"))
 
     def _point(self, context: int) -> Point:
         rounds = self._rounds[context]

@@ -32,6 +32,13 @@ def show_comparison(comparison: Json) -> None:
         for point in comparison["points"]
     )
     text.show_table(("CONTEXT", "DECODE, TOKENS/S", "PREFILL, TOKENS/S", "VERDICT"), rows)
+    if comparison.get("acceptance"):
+        click.echo(f"Tokens per step, with the draft: {cell(comparison['acceptance'])}")
+    if comparison.get("method"):
+        held = text.duration(comparison["held_s"])
+        click.echo(
+            f"From {comparison['bursts']} bursts ({comparison['method']}). It used {held} of the budget."
+        )
 
 
 def require_one_target(url: str | None, profile: object, model: str | None) -> None:
@@ -43,10 +50,10 @@ def require_one_target(url: str | None, profile: object, model: str | None) -> N
         raise click.UsageError("--model goes with --url.")
 
 
-def require_writable(path: Path) -> None:
+def require_writable(path: Path, option: str = "--output") -> None:
     """Before a long run, not after it."""
     if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise Invalid.of("file-unwritable", f"Can't write {path}.", "Give another place with --output.")
+        raise Invalid.of("file-unwritable", f"Can't write {path}.", f"Give another place with {option}.")
 
 
 def save(content: Json | str, path: Path) -> Path:

@@ -1,5 +1,7 @@
 """Commands that upgrade a server, and free what is left over."""
 
+import shlex
+from pathlib import Path
 from typing import Any
 
 import click
@@ -11,6 +13,7 @@ from hostagent.cli.client import Json
 from hostagent.cli.completion import profile_argument
 from hostagent.cli.follow import follow
 from hostagent.cli.session import Session, command
+from hostagent.findings import Refused
 
 
 @command()
@@ -20,19 +23,37 @@ from hostagent.cli.session import Session, command
     "--check", "dry_run", is_flag=True, help="Pull, and say whether the tag has a new image; change nothing."
 )
 @click.option(
+    "--to", metavar="IMAGE_OR_TAG", help="Try this image, and write it into the profile if it passes."
+)
+@click.option(
     "--digest", metavar="sha256:…", help="Refuse unless the tag names this digest, as other hosts' did."
 )
 @click.option("--retry", is_flag=True, help="Try an image that was rejected before.")
 @click.option(
     "--auto", is_flag=True, help="Upgrade each running profile that sets upgrade.auto, as the timer does."
 )
+@click.option(
+    "--report", type=measuring.FILE, help="If the image is or was rejected, write a bug report here."
+)
 @wait_option
 @force_option
-def upgrade(session: Session, **request: Any) -> None:
+def upgrade(session: Session, to: str | None, report: Path | None, **request: Any) -> None:
     """Try the image that the running PROFILE's tag names now, and keep it only if it is no worse."""
-    result = follow(
-        session.client, "upgrade", request, expected_key="upgrades" if request["auto"] else "moved"
-    )
+    if request["auto"] and (to is not None or report):
+        raise click.UsageError("--auto takes neither --to nor --report.")
+    if report:
+        measuring.require_writable(report, "--report")
+    if to is None:
+        result = follow(
+            session.client, "upgrade", request, expected_key="upgrades" if request["auto"] else "moved"
+        )
+    else:
+        result = _upgrade_to(session, to, request)
+    if report and result.get("report"):
+        text.say(f"Wrote the report to {measuring.save(result['report'], report)}.")
+    elif result.get("report") and not session.as_json:
+        named = f" --to {shlex.quote(to)}" if to else ""
+        text.say(f"For a bug report: hostagent upgrade {result['profile']}{named} --check --report report.md")
 
     def show(_: Json) -> None:
         for one in result.get("upgrades", [result]):
@@ -57,6 +78,46 @@ def prune(session: Session, yes: bool, wait: bool) -> None:
     session.finish(result, _show_pruned)
 
 
+def _upgrade_to(session: Session, image_or_tag: str, request: Json) -> Json:
+    from hostagent.config import image_line
+    from hostagent.runtimes import load_configuration
+
+    if session.hosts:
+        raise click.UsageError("--to changes a profile's file. Run it on that host, through ssh.")
+    name = request["profile"] or _running_profile(session, request["group"] or "main")
+    present = load_configuration(session.locations.config).profile(name).image
+    image, file = (
+        image_line.meant_by(image_or_tag, present),
+        image_line.file_of(session.locations.config, name),
+    )
+    with image_line.noted(file, image) as note:
+        result = follow(session.client, "upgrade", {**request, "profile": name, "note": note}, "moved")
+    if result.get("outcome") in ("done", "unchanged") and image != present:
+        image_line.write(file, image)
+        text.say(f"{file} now names {image}.")
+    return result
+
+
+def _running_profile(session: Session, group: str) -> str:
+    for found in session.client.get("/v1/status")["groups"]:
+        if found["name"] == group and found["profile"]:
+            return str(found["profile"])
+    raise Refused.of(
+        "not-running", f"Nothing is running in the group {group}.", "First run: hostagent switch"
+    )
+
+
+def _show_hold(hold: Json) -> None:
+    each = f" (the last took {text.duration(hold['start_s'])})" if hold["start_s"] else ""
+    starts = {
+        "alternating": "The new image starts beside the old one, so no start adds to that.",
+        "standby": f"One start adds to that{each}.",
+        "restarts": f"One start adds to that{each}. A rollback adds another, and a doubt up to three.",
+    }
+    click.echo(f"The trial holds clients for at most {text.duration(hold['budget_s'])} (upgrade.budget).")
+    click.echo(starts[hold["method"]])
+
+
 def _show_upgrade(result: Json, with_findings: bool) -> None:
     if with_findings:
         text.show_findings(result["findings"], to_errors=True)
@@ -66,6 +127,8 @@ def _show_upgrade(result: Json, with_findings: bool) -> None:
         click.echo(f"{result['profile']}: the image has moved")
         for label, side in (("from", result["current"]), ("to", result["candidate"])):
             click.echo(f"  {label:4} {side['image']} ({side['version'] or 'version unknown'})")
+        if "hold" in result and "outcome" not in result:
+            _show_hold(result["hold"])
     if result.get("comparison"):
         measuring.show_comparison(result["comparison"])
     if "duration_s" in result:

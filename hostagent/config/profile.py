@@ -103,7 +103,7 @@ def names_registry(image: str) -> bool:
     return bool(slash and re.search(r"[.:]|^localhost$", registry))
 
 
-def _image(text: str) -> str:
+def parse_image(text: str) -> str:
     example = "Write it like docker.io/vllm/vllm-openai:v0.28.0."
     image = values.matching(_IMAGE, "an image", example)(text.strip().removeprefix("docker://"))
     if not re.fullmatch(r"[0-9a-f]{64}", image) and not names_registry(image):
@@ -164,6 +164,9 @@ class UpgradeSettings(Settings):
     remeasure: values.Switch = False
     max_slowdown: values.Loss = 0.05
     max_capacity_loss: values.Loss = 0.05
+    max_drift: values.Loss = 0.08
+    budget_s: values.Seconds = Field(300, alias="budget")
+    on_switch: Annotated[str, scalar(values.choice("check", "guard", "off"))] = "check"
     when_unsure: Annotated[str, scalar(values.choice("rollback", "keep"))] = "rollback"
     contexts: tuple[values.Tokens, ...] = ()
     repeats: Annotated[int, scalar(values.whole_number(1, 1000))] = DEFAULT_REPEATS
@@ -175,7 +178,7 @@ class Profile(Settings):
     format: values.Format = values.FORMAT
     description: values.Text | None = None
     runtime: Annotated[str, scalar(_runtime)]
-    image: Annotated[str, scalar(_image)]
+    image: Annotated[str, scalar(parse_image)]
     model: Model | None = None
     model_revision: HubRevision | None = None
     quantization: values.Word | None = None

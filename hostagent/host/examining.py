@@ -15,6 +15,10 @@ from hostagent.host.podman import Podman
 def examiner(
     folder: Path, host: Host, podman: Podman, skipped: Sequence[str], extra_files: Sequence[Path] = ()
 ) -> Examiner:
+    return examiner_of(tasks.load([*tasks.files_in(folder), *extra_files], skipped), host, podman)
+
+
+def examiner_of(chosen: Sequence[tasks.Task], host: Host, podman: Podman) -> Examiner:
     def sandbox(source: str) -> str:
         name = host.quality.sandbox_image
         return podman.output_of(
@@ -31,7 +35,6 @@ def examiner(
             else os.environ.get(judge.key_variable or "")
         )
 
-    chosen = tasks.load([*tasks.files_in(folder), *extra_files], skipped)
     judges = host.quality.judges if any(task.judge for task in chosen) else ()
     return Examiner(
         chosen, sandbox, [Judge(Endpoint(judge.url, key(judge)), judge.model) for judge in judges]

@@ -1,4 +1,4 @@
-"""Tells someone what the daemon did unattended: an upgrade, a rollback or a restart."""
+"""Tells someone what happened unattended: an upgrade, a rollback, a restart or a loss of speed."""
 
 import http.client
 import json
@@ -12,12 +12,13 @@ from hostagent.config.host import Notify
 from hostagent.findings import Failure, Finding
 
 TIMEOUT_S = 30
+ACTIONS = {"rollback": "rollback to", "restart": "restart of", "finding": "speed of"}
 
 
 def send(settings: Notify, read_secret: Callable[[str], str], result: Mapping[str, Any]) -> Iterator[Finding]:
     """Gives what went wrong. `text` is the key that Slack and Mattermost show."""
     causes = " ".join(finding["message"] for finding in result["findings"])
-    action = {"rollback": "rollback to", "restart": "restart of"}.get(result.get("kind", ""), "upgrade of")
+    action = ACTIONS.get(result.get("kind", ""), "upgrade of")
     summary = f"{socket.gethostname()}: {action} {result['profile']}: {result['outcome']}. {causes}".strip()
     body = json.dumps({"text": summary, **result}).encode()
     if settings.command:

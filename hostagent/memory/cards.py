@@ -18,6 +18,8 @@ class Process:
     """Podman's ID."""
     revision: str | None = None
     """Only for a server that is set apart, of which a profile may have several."""
+    is_busy: bool = False
+    """Whether it has just been computing."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Card:
     """A MIG slice, which has its card's index and is named only by UUID."""
     problem: str | None = None
     """Why it can't be read."""
+    throttling: str | None = None
+    """What holds its clocks down, other than its ordinary power limit."""
 
     def is_named(self, gpu: str) -> bool:
         return gpu == self.uuid or (gpu == str(self.index) and not self.is_slice)
@@ -58,6 +62,14 @@ class Card:
 
 
 @dataclass(frozen=True)
+class Disturbance:
+    """What may slow a server down, through no fault of its own."""
+
+    throttling: str | None = None
+    neighbours: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Reading:
     """One look through NVML."""
 
@@ -67,6 +79,13 @@ class Reading:
     """Why there are no cards."""
     lost: tuple[int, ...] = ()
     """The indexes of cards that have fallen off the bus."""
+
+    def disturbance(self, profile: str, gpus: Sequence[str]) -> Disturbance:
+        own = list(filter(None, (find(self.cards, gpu) for gpu in gpus)))
+        busy = (process for card in own for process in card.processes or () if process.is_busy)
+        neighbours = {process.profile or process.name for process in busy if process.profile != profile}
+        throttling = next(filter(None, (card.throttling for card in own)), None)
+        return Disturbance(throttling, tuple(sorted(neighbours)))
 
     def without(self, container: str) -> "Reading":
         """As it will be once this container has stopped."""

@@ -109,6 +109,17 @@ class ActivityMetrics(NamedTuple):
     """They change while it works."""
 
 
+class TrafficMetrics(NamedTuple):
+    """From which the watch learns a server's speed. A release may lack any of them."""
+
+    counters: Mapping[str, str]
+    """By what they count: requests, prompted, prefilled, prefill_s, generated, steps, decode_s, batches,
+    drafted, accepted and preemptions."""
+    prompt_buckets: str | None = None
+    ending: str | None = None
+    """Where no metric has a request's context, the pattern of the log's line that does."""
+
+
 class Adopted(NamedTuple):
     """What a hand-written command says, in a profile's terms."""
 
@@ -149,6 +160,7 @@ class Runtime(ABC):
     causes: ClassVar[Sequence[Cause]] = ()
     log_marks: ClassVar[LogMarks | None] = None
     activity_metrics: ClassVar[ActivityMetrics | None] = None
+    traffic_metrics: ClassVar[TrafficMetrics | None] = None
     attention_backends: ClassVar[frozenset[str]] = frozenset()
     """Any other name may be a new spelling of one of these, so it proves no change."""
     fact_pages: ClassVar[tuple[str, ...]] = ()

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from hostagent.bench.compare import Comparison
+from hostagent.bench.fingerprint import Fingerprint
 from hostagent.bench.quality.scoring import Quality
 from hostagent.bench.results import Result
 from hostagent.bench.review import review
@@ -107,6 +108,7 @@ class Baseline:
     """Set for a model that embeds or reranks, with its `outputs` for some fixed texts."""
     outputs: tuple[tuple[float, ...], ...] = ()
     sees_images: bool = False
+    fingerprint: Fingerprint | None = None
 
     @property
     def flaws(self) -> list[str]:
@@ -153,6 +155,8 @@ class Rejection:
     reason: str
     revision: str | None = None
     """Set where the profile was edited too. The edit may be to blame, so only this revision is skipped."""
+    report: str | None = None
+    """A page for the image's makers."""
 
 
 @dataclass(frozen=True)

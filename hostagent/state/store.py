@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from hostagent.base import codec
+from hostagent.bench.pace import Pace
 from hostagent.bench.results import Result
 from hostagent.config.profile import ModelReference
 from hostagent.findings import Finding
@@ -31,7 +32,8 @@ KEPT_SWITCHES = 5000
 KEPT_EPISODES = 5000
 # Of each group, however long ago they were committed.
 KEPT_REVISIONS = 10
-KEPT_NOTES = 2000
+KEPT_NOTES, KEPT_PACES = 2000, 100
+FORGETTABLE_NOTES = ("measurement", "release", "rejection", "start", "baseline", "speeds")
 TIDY_EVERY_SWITCHES = 100
 
 # The latest commit of each revision, numbered from the newest of its group.
@@ -144,10 +146,10 @@ class Store:
                     UNION SELECT coalesce(json_extract(body, '$.previous_revision'), '') FROM switches
                 )"""
             )
-            for kind in ("measurement", "release", "rejection", "start", "baseline", "speeds"):
+            for kind, count in {**dict.fromkeys(FORGETTABLE_NOTES, KEPT_NOTES), "pace": KEPT_PACES}.items():
                 newest = "SELECT rowid FROM notes WHERE kind = ?1 ORDER BY rowid DESC LIMIT ?2"
                 database.execute(
-                    f"DELETE FROM notes WHERE kind = ?1 AND rowid NOT IN ({newest})", (kind, KEPT_NOTES)
+                    f"DELETE FROM notes WHERE kind = ?1 AND rowid NOT IN ({newest})", (kind, count)
                 )
         self._revisions = {}
 
@@ -233,6 +235,12 @@ class Store:
 
     def set_speeds(self, profile: str, result: Result) -> None:
         self._set_note("speeds", profile, result)
+
+    def pace(self, revision_id: str) -> Pace | None:
+        return self._note(Pace, "pace", revision_id)
+
+    def set_pace(self, revision_id: str, pace: Pace) -> None:
+        self._set_note("pace", revision_id, pace)
 
     def last_upgrade(self) -> Upgraded | None:
         return self._note(Upgraded, "upgrade", "last")

@@ -49,13 +49,17 @@ def host(host, gpus, monkeypatch):
         host.systemd.broken |= {image} if "DIE" in new else set()
         return image
 
-    def timed(endpoint, request, time_chat=Endpoint.time_chat):
+    def timed(endpoint, path, request, real=Endpoint._time):
         """The requests are real and the clock isn't, so that no test depends on this machine's speed."""
-        timing = time_chat(endpoint, request)
+        timing = real(endpoint, path, request)
         slowdown = 1.8 if timing.prompt_tokens > traits().get("SLOW_ABOVE", 10**9) else 1
-        return replace(timing, ttft_s=timing.prompt_tokens / 1000, decode_s=slowdown * 0.04)
+        step_s = slowdown * 0.04 * next(host.drifts)
+        return replace(
+            timing, ttft_s=round(timing.prompt_tokens, -2) / 1000, decode_s=step_s, gaps_s=(step_s,)
+        )
 
-    monkeypatch.setattr(Endpoint, "time_chat", timed)
+    monkeypatch.setattr(Endpoint, "_time", timed)
+    host.drifts = itertools.repeat(1)
     (host.locations.runtime / "cdi.json").write_text(
         json.dumps({"kind": "nvidia.com/gpu", "devices": [{"name": "0"}]})
     )
@@ -180,7 +184,8 @@ def test_a_picture_that_gets_no_answer_convicts_no_image(cli, host, monkeypatch)
     host.publish(SEES=1)
     cli("upgrade")
     image = host.publish(SEES=1)
-    monkeypatch.setattr(vllm.Handler, "look", lambda *_: None)
+    look = vllm.Handler.look
+    monkeypatch.setattr(vllm.Handler, "look", lambda *given: host.image() == image or look(*given))
     assert errors(cli("upgrade", "--json", exit_code=4)) == ["could-not-tell"]
     assert host.parts.store.rejection("x", image) is None
 
@@ -443,18 +448,19 @@ def test_a_baseline_is_taken_again_once_it_no_longer_applies(cli, host, change):
     assert "Taking a baseline" in cli("upgrade").stderr
 
 
-def test_a_baseline_is_taken_while_the_gateway_holds_requests(host):
+def test_the_old_image_s_clients_wait_only_while_its_speed_is_measured(host):
     def note_hold(event):
         if event.get("step") == "measure":
-            reasons.add(door.hold_reason())
+            reasons[event["text"].split()[0]] = door.hold_reason()
+        if "Measuring" in reasons:
             progress.cancel()
 
-    reasons, door = set(), host.parts.gateways.door("main")
+    reasons, door = {}, host.parts.gateways.door("main")
     door.hold_file.parent.mkdir()
     door.hold_file.touch(), door.busy_file.touch()
     host.publish()
     Upgrades(host.operations).upgrade(UpgradeRequest(), "tester", progress := Progress(note_hold))
-    assert reasons == {"an upgrade's baseline"}
+    assert reasons == {"Checking": None, "Recording": None, "Measuring": "an upgrade's baseline"}
 
 
 def test_an_image_that_passes_a_retry_is_no_longer_rejected(cli, host):
@@ -465,17 +471,15 @@ def test_an_image_that_passes_a_retry_is_no_longer_rejected(cli, host):
     assert host.parts.store.rejection("x", image) is None
 
 
-def test_a_trial_that_other_traffic_spoilt_becomes_no_baseline(cli, host):
+def test_a_trial_that_other_traffic_spoilt_leaves_no_speeds_on_record(cli, host):
     def other_traffic(_request):
         host.server.generated += 99 * (host.image() == image)
 
     host.write(x={**host.profile, "upgrade": {**QUICK, "when_unsure": "keep"}})
     image, host.server.refusal = host.publish(), other_traffic
     result = cli("upgrade", "--json")
-    assert (result["outcome"], host.parts.store.baseline("x").revision) == (
-        "done",
-        result["previous_revision"],
-    )
+    assert (result["outcome"], host.parts.store.speeds("x")) == ("done", None)
+    assert "set aside, because the server had other requests" in result["findings"][0]["message"]
 
 
 def test_a_profile_that_changes_during_the_pull_is_not_upgraded(host):
@@ -504,7 +508,7 @@ def test_upkeep_leaves_a_tag_to_the_upgrade_that_is_moving_it(host):
 
 def test_a_trial_that_is_cancelled_as_it_measures_gives_no_verdict(host):
     def cancel_the_trial(event):
-        if "round 2" in event.get("text", "") and host.image() == image:
+        if "at 1,024" in event.get("text", "") and host.image() == image:
             progress.cancel()
 
     image = host.publish()

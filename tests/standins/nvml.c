@@ -10,6 +10,8 @@
  *   process GPU PID SIZE          a size of -1 is "not available"
  *   leak GPU SIZE                 in use by no process
  *   ecc GPU COUNT
+ *   throttle GPU REASONS          NVML's bits, in decimal
+ *   busy GPU PID PERCENT          this process is computing
  *   stuck GPU                     its memory query blocks while this line is there
  *   scan                          a process named "gpu:GPU:SIZE" holds that memory while it lives
  */
@@ -21,9 +23,9 @@
 
 typedef unsigned long long u64;
 typedef struct { unsigned pid; u64 used; unsigned gpu_instance, compute_instance; } Process;
-typedef struct { u64 total, reserved, used, ecc; int failure, is_old, is_stuck; unsigned count; Process processes[32]; } Gpu;
+typedef struct { u64 total, reserved, used, ecc, throttle; int failure, is_old, is_stuck, busy_pid, busy_percent; unsigned count; Process processes[32]; } Gpu;
 typedef struct { int failure, hangs, count; char driver[32]; Gpu gpus[16]; } State;
-enum { NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9, TIMEOUT = 10, VERSION_MISMATCH = 25 };
+enum { NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9, TIMEOUT = 10, VERSION_MISMATCH = 25 };
 
 static void add_process(Gpu *gpu, unsigned pid, long long size) {
     gpu->processes[gpu->count++] = (Process){pid, size < 0 ? ~0ULL : (u64)size << 20, ~0U, ~0U};
@@ -60,6 +62,8 @@ static State load(int wants_processes) {
         if (!strcmp(word, "process")) add_process(&state.gpus[a], b, c);
         if (!strcmp(word, "leak")) state.gpus[a].used += b << 20;
         if (!strcmp(word, "ecc")) state.gpus[a].ecc = b;
+        if (!strcmp(word, "throttle")) state.gpus[a].throttle = b;
+        if (!strcmp(word, "busy")) state.gpus[a].busy_pid = b, state.gpus[a].busy_percent = c;
         if (!strcmp(word, "stuck")) state.gpus[a].is_stuck = 1;
         if (!strcmp(word, "scan") && wants_processes) scan(&state);
     }
@@ -122,5 +126,20 @@ int nvmlDeviceGetTotalEccErrors(void *device, int kind, int counter, u64 *count)
 
 int nvmlDeviceGetPciInfo_v3(void *device, struct { char legacy[16]; unsigned domain, bus, device; } *out) {
     out->domain = 0, out->bus = 0x3b + INDEX(device), out->device = 0;
+    return 0;
+}
+
+int nvmlDeviceGetCurrentClocksThrottleReasons(void *device, u64 *reasons) {
+    LOAD(0);
+    *reasons = state.gpus[INDEX(device)].throttle;
+    return 0;
+}
+
+int nvmlDeviceGetProcessUtilization(void *device, struct { unsigned pid; u64 at; unsigned sm; } *out, unsigned *count, u64 since) {
+    LOAD(0);
+    Gpu *gpu = &state.gpus[INDEX(device)];
+    if (!(*count = gpu->busy_pid != 0)) return NOT_FOUND;
+    if (!out) return INSUFFICIENT_SIZE;
+    out->pid = gpu->busy_pid, out->sm = gpu->busy_percent;
     return 0;
 }

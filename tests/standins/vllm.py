@@ -9,6 +9,8 @@ Variables that begin with STANDIN_ give it its traits:
   GATE         a file to wait for
   BACKEND      what it picks when not told
   SLOW_ABOVE   a prompt length beyond which it decodes at a third of its speed
+  DRIFT        the share of each next token's probability that it gives to another token
+  FORGETS      it finds nothing in a long prompt
   NO_TOOLS     it writes tool calls as text
   TASK         embedding or rerank, for a model that doesn't generate
   TURN         how far its embeddings and scores are off
@@ -23,7 +25,9 @@ answering, and a request waits until someone wakes the server. No real GPU has c
 
 import argparse
 import json
+import math
 import os
+import re
 import sys
 import threading
 import time
@@ -107,25 +111,40 @@ class Handler(BaseHTTPRequestHandler):
             return self.send({"error": {"message": "The model does not exist."}}, 404)
         if "input" in request or "documents" in request:
             return self.pool(request)
-        if "messages" not in request:
-            return self.send(
-                {"model": name, "choices": [{"text": self.server.word}], "usage": {"completion_tokens": 1}}
-            )
-        if isinstance(prompt := request["messages"][0]["content"], list):
+        prompt = request["prompt"] if "prompt" in request else request["messages"][0]["content"]
+        if isinstance(prompt, list):
             return self.look(prompt)
         prompt_tokens = len(prompt.split()) * 5 // 4 + 20
         if prompt_tokens + request.get("max_tokens", 0) > CONTEXT:
             return self.send({"error": {"message": f"The maximum context length is {CONTEXT}."}}, 400)
-        self.server.prompts.append(prompt)
         if request.get("stream"):
-            return self.stream(prompt_tokens, request["max_tokens"])
+            self.server.prompts.append(prompt)
+            return self.stream(prompt_tokens, request["max_tokens"], is_chat="messages" in request)
+        if "prompt" in request or request.get("logprobs"):
+            return self.continue_text(request, prompt, prompt_tokens)
+        self.server.prompts.append(prompt)
         return self.answer(request, prompt)
+
+    def continue_text(self, request, prompt, prompt_tokens):
+        traits, drift = self.server.traits(), float(self.server.traits().get("DRIFT", 0))
+        code = re.search(re.escape(prompt.rpartition("\n")[2]) + r"( \d+)", prompt)
+        choice = {"text": code[1] if code and "FORGETS" not in traits else self.server.word}
+        odds = {" blue": math.log(0.9 - drift), " green": math.log(0.1 + drift)}
+        if "messages" in request:
+            top = [{"token": token, "logprob": logprob} for token, logprob in odds.items()]
+            choice = {"message": {"content": " blue"}, "logprobs": {"content": [{"top_logprobs": top}]}}
+        elif request.get("logprobs"):
+            choice["logprobs"] = {"top_logprobs": [odds]}
+        usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 1}
+        return self.send({"model": self.server.name, "choices": [choice], "usage": usage})
 
     def answer(self, request, prompt):
         text = next((text for word, text in self.server.answers.items() if word in prompt), "?")
         choice, tokens = {"message": {"content": text}, "finish_reason": "stop"}, len(text.split())
         if "tools" in request and "NO_TOOLS" not in self.server.traits():
-            call = {"function": {"name": "get_weather", "arguments": '{"city": "Oslo"}'}}
+            call = {
+                "function": {"name": request["tools"][0]["function"]["name"], "arguments": '{"city": "Oslo"}'}
+            }
             choice["message"]["tool_calls"] = [call]
         if request.get("max_tokens", 0) < int(self.server.traits().get("THINKS", 0)):
             choice = {"message": {"content": None, "reasoning": "Let me see."}, "finish_reason": "length"}
@@ -149,16 +168,17 @@ class Handler(BaseHTTPRequestHandler):
             {"results": [{"index": index, "relevance_score": score} for index, score in enumerate(scores)]}
         )
 
-    def stream(self, prompt_tokens, tokens):
+    def stream(self, prompt_tokens, tokens, is_chat):
         """Two tokens a chunk, as under speculation."""
         is_slow = prompt_tokens > int(self.server.traits().get("SLOW_ABOVE", 10**9))
         time.sleep(self.server.token_s * (8 + prompt_tokens / 200))
         self.send("")
         self.server.prompted += prompt_tokens
         self.server.running += 1
+        choice = {"delta": {"content": "a b"}} if is_chat else {"text": "a b"}
         try:
             for _ in range(tokens // 2):
-                self.wfile.write(b'data: {"choices": [{"delta": {"content": "a b"}}]}\n\n')
+                self.wfile.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
                 time.sleep(2 * self.server.token_s * (3 if is_slow else 1))
         finally:
             self.server.running -= 1

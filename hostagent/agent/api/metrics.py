@@ -1,6 +1,7 @@
 """`/metrics` for Prometheus. What isn't known has no sample, and never a zero."""
 
 import threading
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from statistics import median
@@ -15,6 +16,7 @@ from hostagent.agent.api import status
 from hostagent.agent.gateway_control.sockets import GatewayUnits
 from hostagent.agent.parts import Parts
 from hostagent.agent.results import Status
+from hostagent.bench.pace import DAY_S
 from hostagent.config.host import Metrics
 from hostagent.state.records import Kind, Outcome
 from hostagent.state.store import KEPT_SWITCHES
@@ -32,6 +34,7 @@ GAUGES = {
     "finding_open": "Open findings.",
     "benchmark_decode_tokens_per_second": "The median of a profile's latest benchmark.",
     "benchmark_prefill_tokens_per_second": "The median of a profile's latest benchmark.",
+    "live_speed_ratio": "A profile's recent speed for its clients, against what is usual for like traffic.",
     "gateway_requests_running": "Requests at a server now.",
     "gateway_requests_waiting": "Requests that wait for a switch or a start.",
 }
@@ -73,6 +76,7 @@ class _Host(Collector):
                 *self._groups(now),
                 *self._history(),
                 *self._speeds(),
+                *self._live_speeds(now),
                 *self._gateways(),
             ):
                 if value is not None:
@@ -132,6 +136,14 @@ class _Host(Collector):
                 for what, speeds in (("decode", point.decode_tps), ("prefill", point.prefill_speeds)):
                     labels = {"profile": profile, "context": point.context}
                     yield f"benchmark_{what}_tokens_per_second", labels, median(speeds) if speeds else None
+
+    def _live_speeds(self, now: Status) -> Iterator[Sample]:
+        for group in now["groups"]:
+            pace = self._parts.store.pace(group["revision"] or "") if group["state"] == "serving" else None
+            for track in pace.tracks.values() if pace else ():
+                labels = {"profile": group["profile"], "measure": track.measure, "context": track.context}
+                is_fresh = time.time() - track.recent[-1].at < DAY_S
+                yield "live_speed_ratio", labels, track.ratio if is_fresh else None
 
     def _gateways(self) -> Iterator[Sample]:
         for group in GatewayUnits.groups(self._parts.locations):

@@ -126,7 +126,7 @@ class _Changes:
     def routes(self) -> Routes:
         operations, upgrades, parts = self._operations, Upgrades(self._operations), self._operations.parts
         actions: dict[str, tuple[type[Request], Action]] = {
-            "switch": (SwitchRequest, operations.switch),
+            "switch": (SwitchRequest, upgrades.switch),
             "rollback": (RollbackRequest, operations.rollback),
             "stop": (Request, operations.stop),
             "pull": (Request, operations.pull),

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import structlog
 
@@ -16,12 +16,21 @@ from hostagent.revision import Revision
 from hostagent.state.records import Outcome, Switch
 from hostagent.state.store import Store
 
+if TYPE_CHECKING:
+    from hostagent.agent.switch.floor import Floor
+
 T = TypeVar("T")
 Resolve = Callable[[], Revision | None]
 Trial = Callable[[Revision], list[Finding]]
 """Runs while the target serves, before any commit. It raises to have the switch undone."""
 
 log = structlog.get_logger()
+
+
+class TwoSided(NamedTuple):
+    """A trial that also measures the revision which the target replaces."""
+
+    judge: Callable[[Revision, "Floor"], list[Finding]]
 
 
 class NothingToDo(Exception):
@@ -51,7 +60,7 @@ class Attempt:
         self.target = store.find_revision(record.revision)
         self.previous = store.find_revision(record.previous_revision)
         self.resolve: Resolve = lambda: self.target
-        self.trial: Trial | None = None
+        self.trial: Trial | TwoSided | None = None
         self.borrow: Callable[[str], Switch] | None = None
         """Makes a group yield its GPU."""
         self.step = record.step

@@ -8,7 +8,7 @@ from hostagent.agent import standby, uses
 from hostagent.agent.gateway_control import reaching
 from hostagent.agent.gateway_control.keeper import UsesGateways
 from hostagent.agent.progress import as_failure
-from hostagent.agent.switch import handover, overlap, preflight, starting, takeover
+from hostagent.agent.switch import floor, handover, overlap, preflight, starting, takeover
 from hostagent.agent.switch.attempt import Attempt, NothingToDo, OnlyMeasured, StartAgain
 from hostagent.agent.switch.handover import Handover
 from hostagent.agent.watch import memory_check
@@ -230,7 +230,7 @@ def try_out(attempt: Attempt, parts: Servers) -> None:
         return
     attempt.begin("Trying it out")
     try:
-        attempt.report(*attempt.trial(target))
+        floor.hold_trial(attempt, parts)
     except StartAgain as request:
         attempt.begin(str(request))
         parts.units.end(target)

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Protocol
 
 from pydantic import Field
 
@@ -14,7 +14,7 @@ from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Progress
 from hostagent.agent.results import Cancellation, Preview, Pulled, Switched
 from hostagent.agent.switch import preflight, preview, takeover, way_back
-from hostagent.agent.switch.attempt import Resolve, Trial
+from hostagent.agent.switch.attempt import Resolve, Trial, TwoSided
 from hostagent.agent.switch.lock import CANCEL_POLL_S, Claim, HostLock
 from hostagent.agent.switch.resolve import Resolver, require_intact
 from hostagent.agent.switch.tags import Tags
@@ -60,6 +60,14 @@ class RollbackRequest(Request):
     to: Annotated[str, Field(max_length=64)] | None = None
 
 
+class Review(Protocol):
+    """Looks at the server that a switch replaces, and at the one that it has committed."""
+
+    def before(self, target: Revision) -> None: ...
+
+    def after(self, record: Switch) -> Switch: ...
+
+
 class Operations:
     def __init__(self, parts: Parts, lock: HostLock, on_change: Callable[[], None] = lambda: None) -> None:
         """`on_change` asks for the daemon's upkeep."""
@@ -67,7 +75,9 @@ class Operations:
         self.under_way: dict[str, Progress] = {}
         """By the key that cancels each."""
 
-    def switch(self, request: SwitchRequest, actor: str, progress: Progress) -> Switched | Preview:
+    def switch(
+        self, request: SwitchRequest, actor: str, progress: Progress, review: Review | None = None
+    ) -> Switched | Preview:
         parts, configuration = self.parts, self.parts.configuration()
         name = request.profile or configuration.default(request.group or MAIN_GROUP)
         group = configuration.profile(name).group
@@ -95,12 +105,16 @@ class Operations:
                     for warning in preflight.check(parts, known, outgoing, request.force, displaced):
                         if warning.code == "disk-low":
                             progress.finding(warning)
-                return resolver.fetch(known, progress)
+                target = resolver.fetch(known, progress)
+                if review:
+                    review.before(target)
+                return target
 
             record = Switch(
                 "switch", group, name, actor, time.time(), forced=request.force, displaced=displaced
             )
-            return report(parts, self.transact(record, progress, resolve))
+            record = self.transact(record, progress, resolve)
+            return report(parts, review.after(record) if review else record)
 
     def rollback(self, request: Request, actor: str, progress: Progress) -> Switched | Preview:
         parts, prefix = self.parts, request.to if isinstance(request, RollbackRequest) else None
@@ -250,7 +264,7 @@ class Operations:
         record: Switch,
         progress: Progress,
         resolve: Resolve,
-        trial: Trial | None = None,
+        trial: Trial | TwoSided | None = None,
         hold: Hold | None = None,
     ) -> Switch:
         """The caller has the group's turn, and may have a hold on the gateway already."""

@@ -9,8 +9,8 @@ from typing import Protocol
 from hostagent.agent import standby, uses
 from hostagent.agent.gateway_control.hold import POLL_S, requests_cut
 from hostagent.agent.gateway_control.keeper import UsesGateways
-from hostagent.agent.switch import starting
-from hostagent.agent.switch.attempt import Attempt, StartAgain, Trial
+from hostagent.agent.switch import floor, starting
+from hostagent.agent.switch.attempt import Attempt, StartAgain
 from hostagent.agent.watch import memory_check
 from hostagent.findings import Failure, Finding
 from hostagent.gateway.door import CHOSEN, try_lock
@@ -45,7 +45,7 @@ def start_beside(attempt: Attempt, parts: Uses) -> None:
         return
     attempt.note(was_overlapped=True)
     if attempt.trial:
-        _try_out(attempt, parts, new, attempt.trial)
+        _try_out(attempt, parts, new)
 
 
 def move_traffic(parts: Uses, old: Revision, new: Revision, check: Callable[[], None]) -> list[Finding]:
@@ -73,17 +73,24 @@ def has_traffic(parts: uses.ModelUnits, revision: Revision) -> bool:
     return revision.is_apart and (parts.units.servers.folder_of(revision) / CHOSEN).exists()
 
 
+def is_expected(parts: Uses, old: Revision, new: Revision) -> bool:
+    return _is_possible(parts, old, new) and not _obstacle(parts, old, new)
+
+
 def _is_wanted(attempt: Attempt, parts: Uses) -> bool:
-    """A sleeper wakes in seconds anyway, and a benchmark must have the card to itself."""
-    old, new, settings = attempt.previous, attempt.target, parts.host().gateway_of(attempt.record.group)
-    if (
-        not (old and new and settings and settings.overlap)
-        or attempt.is_old_hung
-        or attempt.record.kind == "trial"
-    ):
+    """A benchmark must have the card to itself."""
+    old, new = attempt.previous, attempt.target
+    if not (old and new) or attempt.is_old_hung or attempt.record.kind == "trial":
         return False
-    is_possible = new.is_apart and old.front == new.front and old.port != new.port
-    return is_possible and parts.units.state(old.profile).is_ready and not standby.is_parked(parts, new)
+    return _is_possible(parts, old, new)
+
+
+def _is_possible(parts: Uses, old: Revision, new: Revision) -> bool:
+    """A sleeper wakes in seconds anyway."""
+    settings = parts.host().gateway_of(new.group)
+    if not (settings and settings.overlap and new.is_apart) or old.front != new.front or old.port == new.port:
+        return False
+    return parts.units.state(old.profile).is_ready and not standby.is_parked(parts, new)
 
 
 def _obstacle(parts: Uses, old: Revision, new: Revision) -> Finding | None:
@@ -107,17 +114,13 @@ def _start_server(attempt: Attempt, parts: Uses, revision: Revision, last_start_
     attempt.note(start_s=round(time.monotonic() - began, 2))
 
 
-def _try_out(attempt: Attempt, parts: Uses, new: Revision, trial: Trial) -> None:
-    """The old server's clients wait meanwhile. They would slow the new one, and get it convicted."""
+def _try_out(attempt: Attempt, parts: Uses, new: Revision) -> None:
     attempt.begin("Trying it out")
-    with parts.gateways.hold(new.group, "an upgrade's trial") as hold:
-        attempt.report(*hold.drain(attempt.progress.check))
-        try:
-            attempt.report(*trial(new))
-        except StartAgain as request:
-            attempt.begin(str(request))
-            parts.units.servers.stop(new)
-            _start_server(attempt, parts, new, None)
-            attempt.report(*trial(new))
-        attempt.report(*hold.losses())
+    try:
+        floor.hold_trial(attempt, parts)
+    except StartAgain as request:
+        attempt.begin(str(request))
+        parts.units.servers.stop(new)
+        _start_server(attempt, parts, new, None)
+        floor.hold_trial(attempt, parts)
     attempt.is_tried = True

@@ -8,7 +8,7 @@ from hostagent.agent.gateway_control.hold import Hold
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Cancelled, Progress, as_failure
 from hostagent.agent.switch import forward, starting
-from hostagent.agent.switch.attempt import Attempt, NothingToDo, OnlyMeasured, Resolve, Trial
+from hostagent.agent.switch.attempt import Attempt, NothingToDo, OnlyMeasured, Resolve, Trial, TwoSided
 from hostagent.agent.switch.starting import Overruled
 from hostagent.agent.switch.steps import (
     DISRUPTIVE_STEPS,
@@ -35,7 +35,10 @@ class Transaction:
         self._parts, self._attempt = parts, Attempt(parts.store, record, progress, hold)
 
     def run(
-        self, resolve: Resolve, trial: Trial | None = None, borrow: Callable[[str], Switch] | None = None
+        self,
+        resolve: Resolve,
+        trial: Trial | TwoSided | None = None,
+        borrow: Callable[[str], Switch] | None = None,
     ) -> Switch:
         self._attempt.resolve, self._attempt.trial, self._attempt.borrow = resolve, trial, borrow
         return self._walk_down(STEPS)

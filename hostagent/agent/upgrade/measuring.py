@@ -2,22 +2,29 @@
 
 import contextlib
 import hashlib
-from collections.abc import Sequence
+import time
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Cancelled, Progress
 from hostagent.agent.watch import start_facts
-from hostagent.bench import probes
+from hostagent.bench import fingerprint, probes
+from hostagent.bench.contest.bursts import Burster
+from hostagent.bench.contest.schedule import Source
 from hostagent.bench.endpoint import Endpoint, RequestFailed
+from hostagent.bench.fingerprint import Fingerprint
+from hostagent.bench.notebook import NO_NOTES, Notebook
 from hostagent.bench.quality import tasks
 from hostagent.bench.quality.scoring import Quality
+from hostagent.bench.quality.tasks import Task
 from hostagent.bench.results import Result
 from hostagent.bench.sweep import Settings, Sweep
 from hostagent.config.profile import UpgradeSettings
 from hostagent.host import examining
 from hostagent.host.server import possible_tasks
 from hostagent.memory import cards
+from hostagent.memory.cards import Disturbance
 from hostagent.planning.planner import Planner, measurement_key
 from hostagent.planning.shapes import Shapes
 from hostagent.quadlet import server_unit
@@ -34,16 +41,19 @@ class Measurer:
         self.facts = start_facts.read(
             parts, revision, parts.systemd.details(server_unit(revision)).invocation
         )
-        self.context = Planner(parts.host(), self._reading, Shapes(None)).demand(revision).sizing.context
+        self.context = planned_context(parts, revision, self._reading)
 
     def speeds(self, settings: Settings) -> Result:
         """A cancellation gives what was measured by then."""
         sweep = Sweep(self._endpoint, settings, self._report, used_bytes=self._used_bytes)
         with contextlib.suppress(Cancelled):
             self._progress.run(lambda: sweep.run(self.context))
+        return self.described(sweep.result())
+
+    def described(self, result: Result) -> Result:
         revision, own = self._revision, [cards.find(self._reading.cards, gpu) for gpu in self._revision.gpus]
         return replace(
-            sweep.result(),
+            result,
             profile=revision.profile,
             revision=revision.id,
             image=revision.image.exact_name,
@@ -53,13 +63,38 @@ class Measurer:
             driver=self._reading.driver,
         )
 
+    def bursts(self, notebook: Notebook, tokens: int, within_s: float) -> Source:
+        def look_at_gpus() -> Disturbance:
+            gpus = self._revision.gpus
+            return (
+                self._parts.nvml.read().disturbance(self._revision.profile, gpus) if gpus else Disturbance()
+            )
+
+        burster = Burster(self._hurried(within_s), notebook, tokens, look_at_gpus)
+        return lambda context, seed: self._progress.run(lambda: burster(context, seed))
+
     def quality(self, skipped: Sequence[str]) -> Quality:
-        parts = self._parts
-        examiner = examining.examiner(parts.locations.config, parts.host(), parts.podman, skipped)
-        quality = self._progress.run(
-            lambda: examiner.examine(self._endpoint, self._report, context=self.context)
-        )
+        return self.examine(chosen_tasks(self._parts, skipped))
+
+    def examine(self, chosen: Sequence[Task], within_s: float | None = None) -> Quality:
+        parts, endpoint = self._parts, self._hurried(within_s)
+        examiner = examining.examiner_of(chosen, parts.host(), parts.podman)
+        quality = self._progress.run(lambda: examiner.examine(endpoint, self._report, context=self.context))
         return replace(quality, profile=self._revision.profile)
+
+    def notebook(self, longest: int) -> Notebook:
+        return self._progress.run(lambda: Notebook.measured(self._endpoint, self._model(), longest))
+
+    def fingerprint(self, notebook: Notebook, within_s: float | None = None) -> Fingerprint:
+        length = f", up to {notebook.longest:,} tokens" if notebook.longest else ""
+        self._report(f"Recording what it expects after fixed texts{length}")
+        return self._progress.run(lambda: fingerprint.take(self._hurried(within_s), notebook))
+
+    def with_noise(self, first: Fingerprint, within_s: float | None = None) -> Fingerprint:
+        return self._progress.run(lambda: fingerprint.with_noise(first, self._hurried(within_s)))
+
+    def told_context(self) -> int | None:
+        return self.context or self._endpoint.context_of(self._model())
 
     def task(self) -> str:
         if self._revision.probe == "health":
@@ -72,8 +107,13 @@ class Measurer:
     def sees_images(self) -> bool:
         return self._progress.run(lambda: probes.sees_images(self._endpoint, self._model()))
 
-    def baseline(self, settings: UpgradeSettings) -> Baseline:
-        baseline = Baseline(self.key, self._revision.id, self._reading.driver, self.facts)
+    def setup(self) -> Baseline:
+        """One that has cost the server no request."""
+        return Baseline(self.key, self._revision.id, self._reading.driver, self.facts)
+
+    def abilities(self, settings: UpgradeSettings, known_failures: Collection[str] = ()) -> Baseline:
+        """One with what the server can do, which other requests don't spoil."""
+        baseline = self.setup()
         if (task := self.task()) == "health":
             return baseline
         if task != "completion":
@@ -81,14 +121,20 @@ class Measurer:
         # What the old image can't show, the new one isn't held to.
         with contextlib.suppress(RequestFailed):
             baseline = replace(baseline, sees_images=self.sees_images())
-        baseline = replace(
-            baseline,
-            quality=self.quality(settings.skip_tasks),
-            speeds=self.speeds(sweep_settings(settings)),
-            settings=settings_key(self._parts, settings),
-        )
+        chosen = [task for task in trial_tasks(self._parts, settings) if task.name not in known_failures]
+        return replace(baseline, quality=self.examine(chosen), settings=settings_key(self._parts, settings))
+
+    def baseline(self, settings: UpgradeSettings) -> Baseline:
+        """A whole one, for an idle server."""
+        baseline = self.abilities(settings)
+        if baseline.quality:
+            answers = self.with_noise(self.fingerprint(NO_NOTES))
+            baseline = replace(baseline, fingerprint=answers, speeds=self.speeds(sweep_settings(settings)))
         self._progress.check()
         return baseline
+
+    def _hurried(self, within_s: float | None) -> Endpoint:
+        return replace(self._endpoint, deadline=None if within_s is None else time.monotonic() + within_s)
 
     def _model(self) -> str:
         return str(self._endpoint.models()[0]["id"])
@@ -103,11 +149,25 @@ class Measurer:
         self._progress.step("measure", text)
 
 
+def planned_context(parts: Parts, revision: Revision, reading: cards.Reading) -> int | None:
+    return Planner(parts.host(), reading, Shapes(None)).demand(revision).sizing.context
+
+
 def sweep_settings(settings: UpgradeSettings) -> Settings:
     return Settings(settings.contexts, settings.repeats, settings.output_tokens)
 
 
+def chosen_tasks(parts: Parts, skipped: Sequence[str]) -> list[Task]:
+    return tasks.load(tasks.files_in(parts.locations.config), skipped)
+
+
+def trial_tasks(parts: Parts, settings: UpgradeSettings) -> list[Task]:
+    """The forced call goes with the task that leaves the choice to the model."""
+    chosen = chosen_tasks(parts, settings.skip_tasks)
+    return [tasks.TOOL_PARSING, *chosen] if any(task.tool for task in chosen) else chosen
+
+
 def settings_key(parts: Parts, settings: UpgradeSettings) -> str:
     """A baseline holds only for the sweep and the tasks that made it."""
-    chosen = tasks.load(tasks.files_in(parts.locations.config), settings.skip_tasks)
+    chosen = chosen_tasks(parts, settings.skip_tasks)
     return hashlib.sha256(repr((sweep_settings(settings), chosen)).encode()).hexdigest()[:12]

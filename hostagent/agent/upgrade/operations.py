@@ -1,7 +1,8 @@
 """What a client can ask the daemon to measure, upgrade and free."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from typing import Annotated
@@ -12,13 +13,15 @@ from hostagent.agent import results
 from hostagent.agent.progress import Progress, as_failure
 from hostagent.agent.switch import retention
 from hostagent.agent.switch.lock import Claim
-from hostagent.agent.switch.operations import Operations, Request
+from hostagent.agent.switch.operations import Operations, Request, SwitchRequest
 from hostagent.agent.switch.resolve import Resolver
 from hostagent.agent.upgrade import prune
 from hostagent.agent.upgrade.measuring import Measurer
+from hostagent.agent.upgrade.switch_review import SwitchReview
 from hostagent.agent.upgrade.upgrade import Upgrade
 from hostagent.bench.results import Result
 from hostagent.bench.sweep import Settings
+from hostagent.config import image_line
 from hostagent.config.defaults import DEFAULT_OUTPUT_TOKENS, DEFAULT_REPEATS
 from hostagent.config.host import MAIN_GROUP
 from hostagent.config.values import MAX_TOKENS
@@ -54,11 +57,24 @@ class UpgradeRequest(Request):
     auto: bool = False
     digest: str | None = None
     """Only compared: a client names no image."""
+    note: Annotated[str, Field(pattern=image_line.NOTE_PATTERN)] | None = None
+    """The name of a file in the configuration folder, which names an image."""
 
 
 class Upgrades:
     def __init__(self, operations: Operations) -> None:
         self._operations, self._parts, self._lock = operations, operations.parts, operations.lock
+
+    def switch(
+        self, request: SwitchRequest, actor: str, progress: Progress
+    ) -> results.Switched | results.Preview:
+        """A plain switch may bring a new image too."""
+        if current := self._guarded(request):
+            upgrade = Upgrade(self._operations, current, progress, refreshes=False)
+            if upgrade.has_moved:
+                with self._turn_of(current, request, f"a guarded switch by {actor}", progress):
+                    return upgrade.try_out(actor, request.force)
+        return self._operations.switch(request, actor, progress, SwitchReview(self._parts, progress))
 
     def bench(self, request: BenchRequest, actor: str, progress: Progress) -> results.Benchmarks:
         settings = Settings(
@@ -142,17 +158,42 @@ class Upgrades:
         current = self._serving(request)
         progress.purpose, progress.group = f"an upgrade of {current.profile} by {actor}", current.group
         # The pull needs no turn, so that it never holds up a rollback.
-        upgrade = Upgrade(self._operations, current, progress)
+        folder = self._parts.locations.config
+        image = image_line.read_note(folder, current.profile, request.note) if request.note else None
+        upgrade = Upgrade(self._operations, current, progress, image)
         if request.digest:
             upgrade.require_digest(request.digest)
         if request.dry_run:
             return upgrade.check()
-        with self._measuring(progress.purpose, replace(request, profile=current.profile), progress):
-            if self._serving(replace(request, profile=current.profile)) != current:
+        with self._turn_of(current, request, progress.purpose, progress):
+            return upgrade.run(actor, request.retry, request.force)
+
+    @contextlib.contextmanager
+    def _turn_of(
+        self, current: Revision, request: Request, purpose: str, progress: Progress
+    ) -> Iterator[None]:
+        request = replace(request, profile=current.profile)
+        with self._measuring(purpose, request, progress):
+            if self._serving(request) != current:
                 raise Refused.of(
                     "busy", f"{current.profile} changed during the pull.", "Run the command again."
                 )
-            return upgrade.run(actor, request.retry, request.force)
+            yield
+
+    def _guarded(self, request: SwitchRequest) -> Revision | None:
+        """What answers now, if its profile asks for the whole trial at each change of image."""
+        configuration = self._parts.configuration()
+        name = request.profile or configuration.default(request.group or MAIN_GROUP)
+        profile = configuration.profile(name)
+        if (
+            request.dry_run
+            or profile.upgrade.on_switch != "guard"
+            or request.group not in (None, profile.group)
+        ):
+            return None
+        current = self._parts.units.running().get(profile.group)
+        is_serving = current and current.profile == name and self._parts.servers.is_healthy(current)
+        return current if is_serving else None
 
     def _unattended(
         self, request: UpgradeRequest, actor: str, progress: Progress

@@ -1,126 +1,121 @@
-"""Holds a candidate against its baseline. The cheap checks come first, since it is serving clients."""
+"""Holds a candidate against its baseline. The cheap checks come first, since clients may be waiting."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Progress
 from hostagent.agent.switch.attempt import StartAgain
-from hostagent.agent.upgrade import setup_checks
-from hostagent.agent.upgrade.measuring import Measurer, settings_key, sweep_settings
-from hostagent.bench import pooling
+from hostagent.agent.switch.floor import Floor
+from hostagent.agent.upgrade import answer_checks, setup_checks
+from hostagent.agent.upgrade.answer_checks import UNSURE as UNSURE  # Released from here.
+from hostagent.agent.upgrade.answer_checks import unsure
+from hostagent.agent.upgrade.measuring import Measurer, sweep_settings, trial_tasks
+from hostagent.agent.upgrade.speed_check import SpeedCheck
+from hostagent.bench import fingerprint
 from hostagent.bench.compare import Comparison, compare
+from hostagent.bench.contest.budget import Budget
 from hostagent.bench.endpoint import RequestFailed
-from hostagent.bench.quality import scoring
-from hostagent.bench.quality.scoring import Quality
+from hostagent.bench.fingerprint import Fingerprint
+from hostagent.bench.results import FORMAT, Result
 from hostagent.config.profile import UpgradeSettings
 from hostagent.findings import Failure, Finding, has_error
 from hostagent.revision import Revision
+from hostagent.runtimes.facts import Facts
 from hostagent.state.records import Baseline
 
-UNSURE = "could-not-tell"
+# Of the budget. The rest is for the speeds.
+TASKS_SHARE, FINGERPRINT_SHARE = 0.2, 0.3
 
 
 class Trial:
     def __init__(
         self, parts: Parts, baseline: Baseline, settings: UpgradeSettings, progress: Progress
     ) -> None:
-        self._parts, self._baseline, self._settings, self._progress = parts, baseline, settings, progress
+        self._parts, self.baseline, self._settings, self._progress = parts, baseline, settings, progress
+        self.budget = Budget(settings.budget_s)
+        self.speed_check: SpeedCheck | None = None
+        """Without one, the candidate's speeds are compared with those that the baseline has stored."""
+        self.facts = Facts()
+        self.drifts: dict[str, float] = {}
         self.comparison: Comparison | None = None
         self.next_baseline: Baseline | None = None
-        self.has_found_harm = False
+        self.has_begun = self.has_found_harm = False
         self._has_restarted = False
 
-    def __call__(self, candidate: Revision) -> list[Finding]:
+    def __call__(self, candidate: Revision, floor: Floor | None = None) -> list[Finding]:
         """Raises to have the candidate rolled back, or gives the warnings."""
-        old, measurer = self._baseline, Measurer(self._parts, candidate, self._progress)
-        allowed_loss = self._settings.max_capacity_loss
+        old, measurer = self.baseline, Measurer(self._parts, candidate, self._progress)
+        allowed_loss, self.facts = self._settings.max_capacity_loss, measurer.facts
         # Compiling takes memory while the cache is sized, and a new release's first start always compiles.
         may_have_compiled = not self._has_restarted and measurer.facts.cuda_graphs is not False
         if may_have_compiled and setup_checks.has_shrunk(old.facts, measurer.facts, allowed_loss):
             self._has_restarted = True
             raise StartAgain("Starting it again, since a first start can leave a smaller KV cache")
         warnings = self._passing(setup_checks.compare(candidate, old.facts, measurer.facts, allowed_loss))
-        new = Baseline(measurer.key, candidate.id, old.driver, measurer.facts)
-        if old.task:
-            self._passing(self._outputs(old.task, measurer))
-        if old.sees_images:
-            warnings += self._passing(self._vision(measurer))
-        if old.quality and old.speeds:
-            quality = measurer.quality(self._settings.skip_tasks)
-            warnings += self._passing(self._quality(old.quality, quality))
-            try:
-                speeds = measurer.speeds(sweep_settings(self._settings))
-            except Failure as error:
-                return warnings + self._passing(iter([self._unsure(str(error))]))
-            self._progress.check()
-            # A context that the profile no longer has isn't a gap.
-            kept = tuple(
-                point for point in old.speeds.points if point.context <= (measurer.context or point.context)
-            )
-            self.comparison = compare(replace(old.speeds, points=kept), speeds, self._settings.max_slowdown)
-            warnings += self._passing(self._speeds(self.comparison))
-            new = replace(
-                new,
-                speeds=speeds,
-                quality=quality,
-                settings=settings_key(self._parts, self._settings),
-                sees_images=old.sees_images,
-            )
-        self.next_baseline = new
-        return warnings
+        self.has_begun = True
+        self.next_baseline = replace(measurer.setup(), settings=old.settings)
+        is_held = not (floor and floor.is_shared)
+        with self.budget.running(is_held):
+            if old.task:
+                warnings += self._passing(answer_checks.outputs(old, measurer))
+            if old.sees_images:
+                warnings += self._passing(answer_checks.vision(measurer))
+            if old.quality:
+                chosen = trial_tasks(self._parts, self._settings)
+                within_s = TASKS_SHARE * self.budget.total_s if is_held else None
+                warnings += self._passing(answer_checks.tasks(old.quality, chosen, measurer, within_s))
+            if old.fingerprint:
+                within_s = self.budget.left_s if is_held else None
+                warnings += self._passing(self._drift(old.fingerprint, measurer, within_s))
+        return warnings + self._passing(self._speeds(measurer, floor))
 
-    def _passing(self, observed: Iterator[Finding]) -> list[Finding]:
-        if has_error(findings := list(observed)):
-            self.has_found_harm = any(
-                finding.severity == "error" and finding.code != UNSURE for finding in findings
-            )
+    def _passing(self, observed: Iterable[Finding]) -> list[Finding]:
+        findings = list(observed)
+        if self._settings.when_unsure == "keep":
+            fix = "It is kept, as upgrade.when_unsure says."
+            findings = [
+                replace(finding, fix=fix, severity="warning") if finding.code == UNSURE else finding
+                for finding in findings
+            ]
+        if has_error(findings):
+            self.has_found_harm = has_error(finding for finding in findings if finding.code != UNSURE)
             raise Failure(*findings)
         return findings
 
-    def _unsure(self, cause: str) -> Finding:
-        message = f"Couldn't tell whether the new image is as good. {cause}"
-        if self._settings.when_unsure == "keep":
-            return Finding(UNSURE, message, "It is kept, as upgrade.when_unsure says.", "warning")
-        return Finding(UNSURE, message, "Try again, or set upgrade.when_unsure to keep.")
-
-    def _outputs(self, task: str, measurer: Measurer) -> Iterator[Finding]:
+    def _drift(self, old: Fingerprint, measurer: Measurer, within_s: float | None) -> Iterator[Finding]:
         try:
-            yield from pooling.compare(task, self._baseline.outputs, measurer.outputs(task))
+            new = measurer.fingerprint(old.notebook, within_s)
         except RequestFailed as failure:
-            yield Finding(
-                "answers-changed",
-                f"The old image served {task}, but now {failure.cause}.",
-                "Keep the old image.",
-            )
+            has_time = within_s is None or self.budget.left_s
+            yield unsure(f"On the fixed texts, {failure.cause if has_time else 'upgrade.budget ran out'}.")
+            return
+        self.drifts = fingerprint.drifts(old, new)
+        self._hand_on(fingerprint=replace(new, noise=old.noise).brief)
+        yield from fingerprint.compare(old, new, self._settings.max_drift)
 
-    def _vision(self, measurer: Measurer) -> Iterator[Finding]:
+    def _speeds(self, measurer: Measurer, floor: Floor | None) -> Iterator[Finding]:
         try:
-            if not measurer.sees_images():
-                message = "The old image took pictures, and the new one doesn't."
-                yield Finding("vision-lost", message, "Keep the old image.")
+            if self.speed_check and floor:
+                self.speed_check.finish(measurer, floor)
+                comparison = self.speed_check.contest.comparison()
+                speeds = measurer.described(Result(FORMAT, self.speed_check.contest.points("new")))
+            elif self.baseline.speeds:
+                speeds = measurer.speeds(sweep_settings(self._settings))
+                comparison = compare(self.baseline.speeds, speeds, self._settings.max_slowdown)
+            else:
+                return
         except RequestFailed as failure:
-            yield self._unsure(f"It was shown a picture, but {failure.cause}.")
-
-    def _quality(self, old: Quality, new: Quality) -> Iterator[Finding]:
-        change = scoring.compare(old, new)
-        for task in change.newly_failing:
-            yield Finding(
-                "task-broke",
-                f"The task {task.name} passed before, and now {task.reason}.",
-                "Keep the old image.",
-            )
-        if change.verdict == "worse" and not change.newly_failing:
-            yield Finding(
-                "quality-worse", f"The score went from {old.score} to {new.score}.", "Keep the old image."
-            )
-        if change.verdict == "unknown":
-            yield self._unsure(" ".join(finding.message for finding in (*old.findings, *new.findings)))
-
-    def _speeds(self, comparison: Comparison) -> Iterator[Finding]:
+            yield unsure(str(failure))
+            return
+        self._progress.check()
+        self.comparison = comparison
         if comparison.verdict == "inconclusive":
-            yield self._unsure(
-                " ".join(finding.message for finding in comparison.findings if finding.severity != "info")
-            )
-        elif comparison.verdict == "regressed":
-            yield from (finding for finding in comparison.findings if finding.code == "slower")
+            yield unsure(" ".join(finding.message for finding in comparison.findings))
+        else:
+            self._hand_on(speeds=speeds)
+            yield from (finding for finding in comparison.findings if finding.severity != "warning")
+
+    def _hand_on(self, **measured: Any) -> None:
+        self.next_baseline = self.next_baseline and replace(self.next_baseline, **measured)

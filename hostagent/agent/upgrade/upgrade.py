@@ -8,37 +8,53 @@ from hostagent import revision as revisions
 from hostagent.agent import results
 from hostagent.agent.progress import Progress
 from hostagent.agent.results import describe
-from hostagent.agent.switch import preflight
-from hostagent.agent.switch.attempt import step_skipped
+from hostagent.agent.switch import overlap, preflight
+from hostagent.agent.switch.attempt import TwoSided, step_skipped
 from hostagent.agent.switch.operations import Operations, report
 from hostagent.agent.switch.resolve import Resolver
-from hostagent.agent.upgrade.measuring import Measurer, settings_key
+from hostagent.agent.upgrade import bug_report
+from hostagent.agent.upgrade.preparing import Preparation
 from hostagent.agent.upgrade.setup_checks import not_checked
-from hostagent.agent.upgrade.trial import UNSURE, Trial
+from hostagent.agent.upgrade.trial import Trial
 from hostagent.exits import Exit
 from hostagent.findings import Failure, Finding, Refused
 from hostagent.revision import Image, Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.flags import Flags
-from hostagent.state.records import Baseline, Rejection, Switch, Upgraded
+from hostagent.state.records import Rejection, Switch, Upgraded
 
 
 class Upgrade:
-    def __init__(self, operations: Operations, current: Revision, progress: Progress) -> None:
+    def __init__(
+        self,
+        operations: Operations,
+        current: Revision,
+        progress: Progress,
+        image: str | None = None,
+        refreshes: bool = True,
+    ) -> None:
+        """`image` takes the place of the profile's. Without `refreshes`, no registry is asked about a tag."""
         self._operations, self._parts = operations, operations.parts
         self._current, self._progress = current, progress
-        configuration = self._parts.configuration()
-        self._resolver = Resolver(self._parts, configuration, current.profile)
-        self._settings = configuration.profile(current.profile).upgrade
+        configuration, name = self._parts.configuration(), current.profile
+        profile = configuration.profile(name)
+        wanted = {
+            **configuration.profiles,
+            name: profile.model_copy(update={"image": image or profile.image}),
+        }
+        self._resolver = Resolver(self._parts, replace(configuration, profiles=wanted), name)
+        self._settings = profile.upgrade
         self._findings: list[Finding] = []
-        self._candidate = self._fetch()
-        rejection = self._parts.store.rejection(current.profile, str(self._candidate.image.id))
+        self._candidate = self._fetch(refreshes)
+        rejection = self._parts.store.rejection(name, str(self._candidate.image.id))
         self._rejection = (
             rejection if rejection and rejection.revision in (None, self._candidate.id) else None
         )
-        profile, host = configuration.profile(current.profile), configuration.valid_host()
-        as_filed = revisions.rebuild(current, current.profile, profile, host, self._parts.nvml.read)
-        self._is_edited = as_filed != current and profile.image == current.image.reference
+        but_the_image = profile.model_copy(update={"image": current.image.reference})
+        as_filed = revisions.rebuild(
+            current, name, but_the_image, configuration.valid_host(), self._parts.nvml.read
+        )
+        self._is_edited = as_filed != current
 
     def require_digest(self, digest: str) -> None:
         if (image := self._candidate.image).digest != digest:
@@ -50,7 +66,7 @@ class Upgrade:
     def check(self) -> results.UpgradeCheck:
         """What moved."""
         findings = []
-        if self._rejection and self._has_moved:
+        if self._rejection and self.has_moved:
             message = f"This image was rejected before: {self._rejection.reason}"
             findings.append(
                 Finding(
@@ -64,21 +80,28 @@ class Upgrade:
         return {
             "profile": self._current.profile,
             "group": self._current.group,
-            "moved": self._has_moved,
+            "moved": self.has_moved,
             "current": describe(self._current),
             "candidate": describe(self._candidate),
+            "hold": self._holding(),
+            "report": self._rejection.report if self._rejection else None,
             "findings": results.listed(findings),
             "exit_code": Exit.DONE,
         }
 
     def run(self, actor: str, retry: bool, force: bool) -> results.UpgradeSkipped | results.UpgradeTried:
         """The caller has the group's turn."""
-        if not self._has_moved or (self._rejection and not retry):
+        if not self.has_moved or (self._rejection and not retry):
             return results.UpgradeSkipped(
-                **self.check(), outcome="skipped" if self._has_moved else "unchanged"
+                **self.check(), outcome="skipped" if self.has_moved else "unchanged"
             )
+        return self.try_out(actor, force)
+
+    def try_out(self, actor: str, force: bool) -> results.UpgradeTried:
         parts, current, candidate = self._parts, self._current, self._candidate
         trials: list[Trial] = []
+        expectation = self.check()
+        preparation = Preparation(parts, current, candidate, self._settings, self._progress)
 
         def prepare() -> Revision:
             if RUNTIMES[current.runtime].log_marks:
@@ -88,34 +111,49 @@ class Upgrade:
                 raise Refused(*dropped)
             # The transaction checks again, but a baseline takes too long to spend on what can't start.
             preflight.check(parts, candidate, current, force)
-            trials.append(Trial(parts, self._baseline(), self._settings, self._progress))
+            trials.append(preparation.trial())
             return candidate
 
         record = Switch("upgrade", current.group, current.profile, actor, time.time(), forced=force)
+        judge = TwoSided(lambda target, floor: trials[0](target, floor))
         with self._operations.tags.following(current.profile, candidate.image.reference):
-            record = self._operations.transact(
-                record, self._progress, prepare, lambda target: trials[0](target)
-            )
-        record = replace(record, findings=(*self._findings, *record.findings))
-        trial = trials[0] if trials else None
+            record = self._operations.transact(record, self._progress, prepare, judge)
+        record = replace(record, findings=(*self._findings, *preparation.findings, *record.findings))
+        trial, page = trials[0] if trials else None, None
+        if trial and self._is_to_blame(record, trial):
+            page = bug_report.page(current, candidate, trial, record.findings, parts.nvml.read())
         try:
-            self._remember(record, trial)
+            self._remember(record, trial, page)
         except Failure as error:
             unstored = step_skipped(f"What this upgrade measured couldn't be stored. {error}")
             record = replace(record, findings=(*record.findings, unstored))
         comparison = asdict(trial.comparison) if trial and trial.comparison else None
-        tried: results.UpgradeTried = {**self.check(), **report(parts, record), "comparison": comparison}
+        tried: results.UpgradeTried = {
+            **expectation,
+            **report(parts, record),
+            "comparison": comparison,
+            "report": page,
+        }
         return tried
 
     @property
-    def _has_moved(self) -> bool:
+    def has_moved(self) -> bool:
         return self._candidate.image.id != self._current.image.id
 
-    def _fetch(self) -> Revision:
+    def _holding(self) -> results.Holding:
+        old, new = self._current, self._candidate
+        is_shared, have_standby = overlap.is_expected(self._parts, old, new), old.standby and new.standby
+        return {
+            "budget_s": self._settings.budget_s,
+            "method": "alternating" if is_shared else "standby" if have_standby else "restarts",
+            "start_s": self._parts.store.last_start_s(old.profile),
+        }
+
+    def _fetch(self, refreshes: bool) -> Revision:
         """The tag goes back at once, so that no other tool takes an untried image either."""
         known = self._resolver.local()
         with self._operations.tags.following(self._current.profile, known.image.reference):
-            candidate = self._resolver.fetch(known, self._progress, refresh_image=True)
+            candidate = self._resolver.fetch(known, self._progress, refresh_image=refreshes)
             # No tag names it now, so `prune` would take it.
             self._parts.store.set_candidate(candidate.profile, candidate.image.id)
         return candidate
@@ -139,43 +177,22 @@ class Upgrade:
         query = runtime.flags_query(self._candidate.entrypoint)
         return runtime.read_flags(self._parts.podman.output_of(image, *query)) if query else set()
 
-    def _baseline(self) -> Baseline:
-        measurer, store = Measurer(self._parts, self._current, self._progress), self._parts.store
-        stored = store.baseline(self._current.profile)
-        if (
-            stored
-            and stored.key == measurer.key
-            and stored.settings == settings_key(self._parts, self._settings)
-        ):
-            # A later hostagent may read the same start better, but the journal may have dropped it by now.
-            backend = measurer.facts.attention_backend or stored.facts.attention_backend
-            return replace(stored, facts=replace(stored.facts, attention_backend=backend))
-        self._progress.step("baseline", "Taking a baseline")
-        with self._parts.gateways.hold(self._current.group, "an upgrade's baseline") as hold:
-            self._findings += hold.drain(self._progress.check)
-            baseline = measurer.baseline(self._settings)
-            self._findings += hold.losses()
-        if not baseline.flaws:
-            store.set_baseline(self._current.profile, baseline)
-        elif self._settings.when_unsure != "keep":
-            message = f"The running image gave no baseline to compare with. {' '.join(baseline.flaws)}"
-            raise Refused.of(UNSURE, message, "Try again when it is idle, or see upgrade.skip_tasks.")
-        return baseline
+    def _is_to_blame(self, record: Switch, trial: Trial) -> bool:
+        """A doubt or a Ctrl-C says nothing against the image, nor does a start for one of the later turns."""
+        has_not_started = not trial.has_begun and any(
+            finding.code in ("start-failed", "no-answer") for finding in record.findings
+        )
+        return record.outcome != "done" and (trial.has_found_harm or has_not_started)
 
-    def _remember(self, record: Switch, trial: Trial | None) -> None:
+    def _remember(self, record: Switch, trial: Trial | None, page: str | None) -> None:
         store, name, image = self._parts.store, self._current.profile, self._candidate.image
-        codes = {finding.code for finding in record.findings}
         if trial and trial.comparison:
             store.set_last_upgrade(Upgraded(name, time.time(), record.outcome, trial.comparison))
         if record.outcome == "done":
             store.set_rejection(name, str(image.id), None)
-            if trial and trial.next_baseline and not trial.next_baseline.flaws:
+            if trial and trial.next_baseline:
                 store.set_baseline(name, trial.next_baseline)
-        # A doubt or a Ctrl-C says nothing against the image.
-        elif (trial and trial.has_found_harm) or codes & {"start-failed", "no-answer"}:
+        elif page:
             reason = " ".join(finding.message for finding in record.findings if finding.severity == "error")
-            store.set_rejection(
-                name,
-                str(image.id),
-                Rejection(time.time(), reason, self._candidate.id if self._is_edited else None),
-            )
+            revision = self._candidate.id if self._is_edited else None
+            store.set_rejection(name, str(image.id), Rejection(time.time(), reason, revision, page))

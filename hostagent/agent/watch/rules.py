@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from hostagent.agent.switch.handover import is_off_its_gpus
+from hostagent.agent.watch.live_speed import SLOWER
 from hostagent.agent.watch.tracker import Sighting, Unsure
 from hostagent.agent.watch.trends import CRASH_WINDOW_S, GROWTH_STEP_S, GROWTH_STEPS, STALL_S
 from hostagent.base.sizes import MIB, format_bytes
@@ -60,6 +61,7 @@ class Server:
     is_switching: bool = False
     is_silent: bool = False
     is_hung: bool = False
+    slowdown: Finding | None = None
 
 
 @dataclass(frozen=True)
@@ -216,8 +218,11 @@ def _server_setup(server: Server, scene: Scene) -> Observations:
         fix = "The next upgrade takes a new baseline. Set upgrade.remeasure to have that done when idle."
         yield Sighting(Finding("baseline-stale", f"{change} since {name} was measured.", fix, "info"), name)
     if start is None:
-        yield from (Unsure(code, name) for code in ("backend-mismatch", "backend-changed", "backend-unknown"))
+        codes = ("backend-mismatch", "backend-changed", "backend-unknown", SLOWER)
+        yield from (Unsure(code, name) for code in codes)
         return
+    if server.slowdown:
+        yield Sighting(server.slowdown, name, looks_to_open=1)
     runtime = RUNTIMES[revision.runtime]
     asked, found = runtime.asked_backend(revision.args, dict(revision.env)), start.facts.attention_backend
     expected = asked or start.earlier_backend

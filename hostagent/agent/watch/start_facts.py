@@ -5,6 +5,7 @@ from typing import Protocol
 from hostagent.agent import uses
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
+from hostagent.runtimes.base import Release, Workload
 from hostagent.runtimes.diagnosis import diagnose
 from hostagent.runtimes.facts import Facts
 
@@ -17,4 +18,14 @@ def read(parts: Uses, revision: Revision, invocation: str | None) -> Facts:
     logged = diagnose(parts.journal.start_log(invocation) if invocation else [], runtime).facts
     return runtime.read_pages(
         parts.servers.pages(revision, runtime.fact_pages, parts.api_key(revision)), logged
+    )
+
+
+def memory_settings(revision: Revision) -> object:
+    """What the profile says about memory, apart from the image and the flags that come with its release."""
+    workload = Workload(revision.args, dict(revision.env), Release(), [], revision.gpu_memory, [])
+    return (
+        RUNTIMES[revision.runtime].sizing(workload),
+        revision.gpus,
+        [model.reference for model in revision.models],
     )

@@ -46,8 +46,9 @@ class Tracker:
         self._seen: Counter[str] = Counter()
         self._missed: Counter[str] = Counter()
 
-    def update(self, observations: Iterable[Sighting | Unsure], now: float) -> None:
-        observations = list(observations)
+    def update(self, observations: Iterable[Sighting | Unsure], now: float) -> list[Finding]:
+        """Gives those that have just opened."""
+        observations, were_open = list(observations), set(self._open)
         sightings = {
             observation.key: observation for observation in observations if isinstance(observation, Sighting)
         }
@@ -63,6 +64,7 @@ class Tracker:
                 self._missed[key] += 1
                 if self._missed[key] >= LOOKS_TO_CLEAR:
                     self._clear(key, now)
+        return [episode.finding for key, episode in self._open.items() if key not in were_open]
 
     def _raise(self, sighting: Sighting, now: float) -> None:
         finding, is_new = sighting.finding, sighting.key not in self._open

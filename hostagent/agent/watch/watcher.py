@@ -1,11 +1,13 @@
 """Looks at the host every few seconds, and records what each start really took."""
 
+import contextlib
+import functools
 import math
 import re
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import structlog
 
@@ -13,11 +15,13 @@ from hostagent.agent.parts import Parts
 from hostagent.agent.progress import as_failure
 from hostagent.agent.watch import memory_check, rules, start_facts
 from hostagent.agent.watch.guard import Guard
+from hostagent.agent.watch.live_speed import SLOWER, LiveSpeed
 from hostagent.agent.watch.tracker import Tracker
 from hostagent.agent.watch.trends import Trends
 from hostagent.agent.workers import Worker, in_background
 from hostagent.base.sizes import MIB
-from hostagent.findings import Failure
+from hostagent.findings import Failure, Finding
+from hostagent.host import notify
 from hostagent.host.server import Silent
 from hostagent.host.unit_state import UnitState
 from hostagent.memory import cards
@@ -28,7 +32,6 @@ from hostagent.planning.shapes import Shapes
 from hostagent.quadlet import server_unit
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
-from hostagent.runtimes.base import Release, Workload
 from hostagent.state.records import Baseline, Start
 
 # Servers log each request, so a healthy one is asked less often than NVML is.
@@ -51,6 +54,7 @@ class Watcher:
         self._remeasured_at: dict[str, float] = {}
         self._tracker = Tracker(parts.store)
         self._trends: defaultdict[str, Trends] = defaultdict(Trends)
+        self._speeds: dict[str, LiveSpeed] = {}
         self._silent: set[str] = set()
         self._looks = 0
         self._last_error: str | None = None
@@ -70,13 +74,16 @@ class Watcher:
         ]
         for name in self._trends.keys() - {revision.profile for revision in running}:
             del self._trends[name]
+            self._speeds.pop(name, None)
         if self._guard:
             self._guard.look(servers, now)
         budget = planner.budget_of(in_use)
         stopping = [name for name, state in states.items() if not state.is_idle]
         stopping += (revision.profile for revision in parts.units.servers.alive())
         scene = rules.Scene(reading, budget, host.watch.headroom, servers, stopping, parts.nvml.take_xids())
-        self._tracker.update(rules.observe(scene), now)
+        for finding in self._tracker.update(rules.observe(scene), now):
+            if finding.code == SLOWER:
+                in_background(functools.partial(self._notify, finding))
         self._looks += 1
 
     def _look_safely(self) -> None:
@@ -88,6 +95,16 @@ class Watcher:
             if repr(error) != self._last_error:
                 log.error("the watch couldn't look", cause=str(as_failure(error)))
             self._last_error = repr(error)
+
+    def _notify(self, finding: Finding) -> None:
+        news = {
+            "kind": "finding",
+            "profile": finding.profile,
+            "outcome": "worse",
+            "findings": [asdict(finding)],
+        }
+        for problem in notify.send(self._parts.host().notify, self._parts.podman.secret, news):
+            log.warning("notify failed", cause=problem.message)
 
     def _rest(self) -> None:
         """While NVML is open, it keeps a GPU from being reset. So it is closed for most of the time."""
@@ -105,8 +122,11 @@ class Watcher:
         if state.is_ready and is_settled and unit.invocation:
             start = self._start(revision, unit.invocation, planner.reading, now)
             self._record_peaks(revision, start, planner.reading, monotonic)
+            if name not in self._speeds or self._speeds[name].run != (revision, unit.invocation):
+                self._speeds[name] = LiveSpeed(self._parts, revision, unit.invocation)
+            self._speeds[name].note_gpus(planner.reading)
             if self._looks % LOOKS_PER_PROBE == 0 or trends.is_silent:
-                self._probe(revision, unit.invocation, monotonic)
+                self._probe(revision, unit.invocation, now, monotonic)
         return rules.Server(
             revision,
             replace(planner.demand(revision, "running"), measurement=None),
@@ -121,6 +141,7 @@ class Watcher:
             is_silent=state.is_ready and trends.is_silent,
             is_hung=state.is_ready and trends.is_hung(bool(revision.gpus)),
             stale_baseline=self._stale_baseline(revision, planner.reading, monotonic),
+            slowdown=self._speeds[name].finding() if start else None,
         )
 
     def _start(self, revision: Revision, invocation: str, reading: Reading, now: float) -> Start:
@@ -132,7 +153,11 @@ class Watcher:
         facts = start_facts.read(self._parts, revision, invocation)
         before = store.find_revision(earlier.revision) if earlier else None
         # A cache that the profile itself made smaller is no surprise.
-        is_comparable = earlier and before and _memory_settings(before) == _memory_settings(revision)
+        is_comparable = (
+            earlier
+            and before
+            and start_facts.memory_settings(before) == start_facts.memory_settings(revision)
+        )
         earlier_kv_tokens = earlier.facts.kv_tokens if earlier and is_comparable else None
         earlier_backend = (earlier.facts.attention_backend or earlier.earlier_backend) if earlier else None
         start = Start(invocation, revision.id, now, reading.driver, facts, earlier_kv_tokens, earlier_backend)
@@ -180,17 +205,17 @@ class Watcher:
         if (measurement := Measurement(peaks, facts.weights_bytes, facts.kv_bytes, facts.kv_tokens)) != known:
             self._parts.store.set_measurement(key, measurement)
 
-    def _probe(self, revision: Revision, invocation: str, monotonic: float) -> None:
+    def _probe(self, revision: Revision, invocation: str, now: float, monotonic: float) -> None:
         parts, name = self._parts, revision.profile
         is_healthy = parts.servers.is_healthy(revision)
         (self._silent.discard if is_healthy else self._silent.add)(name)
-        if is_healthy and self._note_activity(revision, monotonic):
+        if is_healthy and self._note_activity(revision, now, monotonic):
             self._trends[name].note_answer()
             return
         own_words = [line for line in parts.journal.run_log(invocation) if not OUR_REQUESTS.search(line)]
         self._trends[name].note_silence(parts.systemd.cpu_s(server_unit(revision)), own_words[-5:], monotonic)
 
-    def _note_activity(self, revision: Revision, monotonic: float) -> bool:
+    def _note_activity(self, revision: Revision, now: float, monotonic: float) -> bool:
         """Whether it answered. llama-server's health check says nothing of its engine, but its metrics do."""
         if metrics := RUNTIMES[revision.runtime].activity_metrics:
             try:
@@ -198,14 +223,7 @@ class Watcher:
             except Failure as error:
                 return not isinstance(error, Silent)
             self._trends[revision.profile].note_activity(*activity, monotonic)
+            # A full disk mustn't keep the watch from its other duties.
+            with contextlib.suppress(Failure):
+                self._speeds[revision.profile].note_activity(*activity, now)
         return True
-
-
-def _memory_settings(revision: Revision) -> object:
-    """What the profile says about memory, apart from the image and the flags that come with its release."""
-    workload = Workload(revision.args, dict(revision.env), Release(), [], revision.gpu_memory, [])
-    return (
-        RUNTIMES[revision.runtime].sizing(workload),
-        revision.gpus,
-        [model.reference for model in revision.models],
-    )

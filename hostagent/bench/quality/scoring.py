@@ -68,7 +68,7 @@ class Examiner:
                 results.append(TaskResult(task.name, "error", None, str(error)))
                 findings.append(error.findings[0])
         scores = [result.score for result in results if result.score is not None]
-        score = round(fmean(scores), 3) if not findings else None
+        score = round(fmean(scores), 3) if scores and not findings else None
         return Quality(FORMAT, tuple(results), score, findings=tuple(dict.fromkeys(findings)))
 
     def _result(self, task: Task, endpoint: Endpoint, model: str, context: int | None) -> TaskResult:
@@ -79,6 +79,7 @@ class Examiner:
             "max_tokens": min(task.max_tokens, context // 2) if context else task.max_tokens,
             "temperature": 0,
             **({"tools": [graders.tool_definition(task.tool)]} if task.tool else {}),
+            **({"tool_choice": "required"} if task.tool and task.tool.forced else {}),
         }
         try:
             answer = endpoint.chat(request)
@@ -91,7 +92,7 @@ class Examiner:
                 answer = endpoint.chat({**request, "max_tokens": room})
         except RequestFailed as error:
             # A server that turns tools down is answering: it can't call them.
-            if task.tool and error.status in (400, 422):
+            if task.tool and error.status in (400, 422, *[500] * task.tool.forced):
                 return TaskResult(task.name, "fail", 0, str(error))
             raise
         if _is_still_thinking(answer):

@@ -32,6 +32,8 @@ class Tool(Settings):
     name: values.Name
     description: values.Text = ""
     arguments: dict[values.Text, values.Text]
+    # Not in the repr, from which the keys of stored baselines were made.
+    forced: values.Switch = Field(False, repr=False)
 
 
 class Task(Settings):
@@ -51,6 +53,17 @@ class Task(Settings):
 class TaskFile(Settings):
     format: values.Format = values.FORMAT
     tasks: tuple[Task, ...] = Field(default=())
+
+
+# Even a model that never chooses to call a tool shows with this that the server still parses a call.
+TOOL_PARSING = Task.model_validate(
+    {
+        "name": "tool-parsing",
+        "prompt": "Call the tool to get the time.",
+        "max_tokens": "96",
+        "tool": {"name": "get_time", "arguments": {}, "forced": "true"},
+    }
+)
 
 
 def load(files: Sequence[Path], skipped: Sequence[str]) -> list[Task]:

@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -26,6 +27,15 @@ TIMEOUT_S = 5
 MAX_LOOK_S = 30
 # For drivers that count their own reserve as used, and don't say how large it is.
 TYPICAL_RESERVE = 0.02
+# A desktop takes less of a card's time. The driver samples each process a few times per second.
+BUSY_PERCENT, BUSY_WITHIN_S = 10, 1
+# Many cards sit at their software power cap whenever they work, so that reason isn't listed.
+THROTTLING = {
+    pynvml.nvmlClocksThrottleReasonHwThermalSlowdown
+    | pynvml.nvmlClocksThrottleReasonSwThermalSlowdown: "heat",
+    pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown: "its power supply",
+    pynvml.nvmlClocksThrottleReasonHwSlowdown: "its hardware",
+}
 
 _OF_THE_DRIVER = (
     pynvml.NVML_ERROR_UNINITIALIZED,
@@ -148,6 +158,7 @@ def _opened() -> Iterator[None]:
 def _card(index: int, device: Any, is_slice: bool = False) -> Card:
     total_bytes, used_bytes = _memory(device)
     uncorrected = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
+    reasons = _if_supported(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, device) or 0
     return Card(
         index=index,
         name=_if_supported(pynvml.nvmlDeviceGetName, device) or "GPU",
@@ -157,6 +168,7 @@ def _card(index: int, device: Any, is_slice: bool = False) -> Card:
         processes=_processes(device),
         uncorrected_errors=_if_supported(pynvml.nvmlDeviceGetTotalEccErrors, device, *uncorrected),
         is_slice=is_slice,
+        throttling=next((cause for bits, cause in THROTTLING.items() if reasons & bits), None),
     )
 
 
@@ -177,7 +189,12 @@ def _processes(device: Any) -> tuple[Process, ...] | None:
     drawing = _if_supported(pynvml.nvmlDeviceGetGraphicsRunningProcesses, device) or []
     # A process that does both is listed twice, with the same memory.
     used_by_pid = {process.pid: process.usedGpuMemory for process in (*drawing, *computing)}
-    return tuple(_process(pid, used_bytes) for pid, used_bytes in used_by_pid.items())
+    since_us = int((time.time() - BUSY_WITHIN_S) * 1e6)
+    samples = _if_supported(pynvml.nvmlDeviceGetProcessUtilization, device, since_us) if used_by_pid else None
+    busy = {sample.pid for sample in samples or () if sample.smUtil >= BUSY_PERCENT}
+    return tuple(
+        replace(_process(pid, used_bytes), is_busy=pid in busy) for pid, used_bytes in used_by_pid.items()
+    )
 
 
 def _process(pid: int, used_bytes: int | None) -> Process:
@@ -205,6 +222,8 @@ def _if_supported(call: Callable[..., T], *arguments: object) -> T | None:
         return call(*arguments)
     except pynvml.NVMLError as error:
         unsupported = (
+            # The binding raises this where a query for samples has none.
+            pynvml.NVML_SUCCESS,
             pynvml.NVML_ERROR_NOT_SUPPORTED,
             pynvml.NVML_ERROR_NO_PERMISSION,
             pynvml.NVML_ERROR_NOT_FOUND,

@@ -15,6 +15,7 @@ from hostagent.runtimes.base import (
     Release,
     Runtime,
     Surroundings,
+    TrafficMetrics,
     Workload,
 )
 from hostagent.runtimes.facts import Facts, last
@@ -38,6 +39,18 @@ class LlamaCpp(Runtime):
     log_marks = log.MARKS
     activity_metrics = ActivityMetrics(
         "llamacpp:requests_processing", ("llamacpp:n_decode_total",), "llamacpp:tokens_predicted_total"
+    )
+    traffic_metrics = TrafficMetrics(
+        {
+            "prefilled": "llamacpp:prompt_tokens_total",
+            "prefill_s": "llamacpp:prompt_seconds_total",
+            "generated": "llamacpp:tokens_predicted_total",
+            "decode_s": "llamacpp:tokens_predicted_seconds_total",
+            "batches": "llamacpp:n_decode_total",
+            "drafted": "llamacpp:spec_decode_num_draft_tokens_total",
+            "accepted": "llamacpp:spec_decode_num_accepted_tokens_total",
+        },
+        ending=r"task \d+ \| stop processing: n_(?:tokens|past) = (\d{1,9})",
     )
 
     attention_backends = frozenset({"flash_attn", "standard"})

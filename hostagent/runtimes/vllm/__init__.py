@@ -17,6 +17,7 @@ from hostagent.runtimes.base import (
     Release,
     Runtime,
     Surroundings,
+    TrafficMetrics,
     Workload,
 )
 from hostagent.runtimes.facts import Facts, last
@@ -53,6 +54,23 @@ class Vllm(Runtime):
         "vllm:spec_decode_num_accepted_tokens_total",
         # Its counters stand still until a prompt has been read to the end.
         gauges=("vllm:kv_cache_usage_perc",),
+    )
+    traffic_metrics = TrafficMetrics(
+        {
+            "requests": "vllm:request_prompt_tokens_count",
+            "prompted": "vllm:request_prompt_tokens_sum",
+            "prefilled": "vllm:request_prefill_kv_computed_tokens_sum",
+            "prefill_s": "vllm:request_prefill_time_seconds_sum",
+            "generated": "vllm:request_generation_tokens_sum",
+            # Despite its name, this has one value for each step, however many tokens a draft adds.
+            "steps": "vllm:inter_token_latency_seconds_count",
+            "decode_s": "vllm:inter_token_latency_seconds_sum",
+            "batches": "vllm:iteration_tokens_total_count",
+            "drafted": "vllm:spec_decode_num_draft_tokens_total",
+            "accepted": "vllm:spec_decode_num_accepted_tokens_total",
+            "preemptions": "vllm:num_preemptions_total",
+        },
+        prompt_buckets="vllm:request_prompt_tokens_bucket",
     )
 
     attention_backends = backends.KNOWN

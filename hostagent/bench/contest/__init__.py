@@ -1,0 +1,1 @@
+"""An upgrade's comparison of speeds: short bursts from both images, until the answer is clear."""
