@@ -45,7 +45,7 @@ def vllm_standin(port=0, traits=dict):
 
 
 @contextlib.contextmanager
-def listening(command, health_url, **options):
+def listening(command, health_url, within_s=180, **options):
     """A program, once it answers. Its `log` gives what it has written."""
     with (
         tempfile.TemporaryFile() as log,
@@ -53,7 +53,7 @@ def listening(command, health_url, **options):
     ):
         process.log = lambda: os.pread(log.fileno(), 99_999, 0).decode(errors="replace")
         try:
-            deadline = time.monotonic() + 180
+            deadline = time.monotonic() + within_s
             while not _answers(health_url):
                 assert process.poll() is None and time.monotonic() < deadline, process.log()
                 time.sleep(0.1)

@@ -1,0 +1,176 @@
+"""How often an upgrade's comparison of speeds is right, on real servers.
+
+Arguments name the cases. Each run uses the trial's own rules and bursts, with no daemon around them.
+"""
+
+import collections
+import contextlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from hostagent.agent.upgrade.speed_check import burst_tokens, rules_for
+from hostagent.bench.contest.budget import Budget
+from hostagent.bench.contest.bursts import Burster
+from hostagent.bench.contest.schedule import Contest
+from hostagent.bench.endpoint import Endpoint
+from hostagent.bench.notebook import Notebook
+from hostagent.config.profile import UpgradeSettings
+from tests.machine.smollm import checkpoint_of, smollm
+from tests.machine.tiny import write_tiny
+from tests.machine.vm import free_port
+from tests.running import listening
+from tests.servers import images
+
+RUNS = int(os.environ.get("HOSTAGENT_BENCH_ROUNDS", "20"))
+# vLLM takes a minute to start, so a pair of its servers is used for several runs.
+RUNS_PER_VLLM_START = 10
+SETTINGS = UpgradeSettings()
+FOLDER = tempfile.TemporaryDirectory()
+
+
+class Server(NamedTuple):
+    image: images.Image
+    arguments: tuple
+    context: int
+    has_draft: bool = False
+
+    @contextlib.contextmanager
+    def running(self):
+        url = f"http://127.0.0.1:{(port := free_port())}"
+        command = [*self.image.entrypoint, *map(str, self.arguments), "--port", str(port)]
+        with listening(command, f"{url}/health", env={**os.environ, **self.image.env}, within_s=900):
+            yield Endpoint(url)
+
+
+def llama(*arguments, context=4096, model=None, has_draft=False, **shape):
+    """With random weights, unless it is given a model."""
+    shape = {"layers": 11, "width": 512, "heads": 2, "kv_heads": 1, **shape}
+    model = model or write_tiny(Path(FOLDER.name, "-".join(map(str, shape.values()))), **shape)
+    fixed = ("-m", model, "-c", context, "-np", 1, "-t", 1, "--metrics", "--cache-ram", 0)
+    return Server(images.llama(images.LLAMA_NEW), (*fixed, *arguments), context, has_draft)
+
+
+def vllm(*arguments, context=2048, has_draft=False):
+    """Two of SmolLM2's layers, with random weights."""
+    image = images.vllm(images.VLLM_OLD, with_triton=has_draft)
+    image = images.Image(
+        image.folders,
+        image.entrypoint,
+        {**image.env, "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"},
+    )
+    fixed = (
+        checkpoint_of(),
+        "--host",
+        "127.0.0.1",
+        "--dtype",
+        "float32",
+        "--enforce-eager",
+        "--max-num-seqs",
+        1,
+    )
+    small = (
+        "--load-format",
+        "dummy",
+        "--hf-overrides",
+        '{"num_hidden_layers": 2}',
+        "--max-model-len",
+        context,
+    )
+    return Server(image, (*fixed, *small, *arguments), context, has_draft)
+
+
+def llama_with_a_draft():
+    draft = ("-md", smollm(), "--spec-type", "draft-simple", "--spec-draft-n-max", 3, "-td", 1)
+    return llama(*draft, context=128, model=smollm(), has_draft=True)
+
+
+def vllm_with_a_draft():
+    draft = '{"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}'
+    return vllm("--speculative-config", draft, context=128, has_draft=True)
+
+
+def source(endpoint, server, notebook):
+    return Burster(endpoint, notebook, burst_tokens(SETTINGS, server.has_draft))
+
+
+def begin(endpoint, server):
+    notebook = Notebook.measured(endpoint, endpoint.models()[0]["id"], server.context)
+    budget = Budget(SETTINGS.budget_s)
+    return notebook, budget, Contest(rules_for(SETTINGS, server.context, False), budget, lambda _: None)
+
+
+def alternating(old, new=None, runs_per_start=1):
+    new = new or old
+    for done in range(0, RUNS, runs_per_start):
+        with old.running() as one, new.running() as other:
+            for _ in range(min(runs_per_start, RUNS - done)):
+                notebook, budget, contest = begin(one, old)
+                with budget.running():
+                    contest.alternate(source(one, old, notebook), source(other, new, notebook))
+                yield contest.comparison()
+
+
+def in_turns(server):
+    """Each turn has a new start of the server, and one turn follows the other as in an upgrade."""
+
+    def bring(_side):
+        nonlocal endpoint
+        alive.close()
+        endpoint = alive.enter_context(server.running())
+        return source(endpoint, server, notebook)
+
+    with contextlib.ExitStack() as alive:
+        endpoint = alive.enter_context(server.running())
+        for _ in range(RUNS):
+            notebook, budget, contest = begin(endpoint, server)
+            with budget.running():
+                contest.run("old", source(endpoint, server, notebook))
+            new = bring("new")
+            with budget.running():
+                contest.take_turns(new, bring, are_wakes=False)
+            yield contest.comparison()
+
+
+CASES = {
+    "llama": lambda: alternating(llama()),
+    "llama-draft": lambda: alternating(llama_with_a_draft()),
+    "vllm": lambda: alternating(vllm(), runs_per_start=RUNS_PER_VLLM_START),
+    "vllm-draft": lambda: alternating(vllm_with_a_draft(), runs_per_start=RUNS_PER_VLLM_START),
+    "llama-turns": lambda: in_turns(llama()),
+    "llama-draft-turns": lambda: in_turns(llama_with_a_draft()),
+    "vllm-turns": lambda: in_turns(vllm()),
+    "vllm-draft-turns": lambda: in_turns(vllm_with_a_draft()),
+    "slower": lambda: alternating(llama(), llama(layers=13)),
+    "slower-when-long": lambda: alternating(llama("-fa", "off"), llama("-fa", "on")),
+}
+
+
+def show(name, comparisons):
+    seen = []
+    for comparison in comparisons:
+        seen.append(comparison)
+        changes = [
+            f"{point.context}: {each.old:.0f} {each.change:+.1%} ±{each.noise:.1%}"
+            for point in comparison.points
+            for each in filter(None, (point.decode, point.prefill))
+        ]
+        progress = comparison.verdict, comparison.method, comparison.bursts, comparison.held_s
+        print(name, *progress, changes, comparison.acceptance or "", file=sys.stderr, flush=True)
+    changes = collections.defaultdict(list)
+    for point in (point for comparison in seen for point in comparison.points if point.decode):
+        changes[point.context].append(point.decode.change)
+    print(
+        f"{name}: {dict(collections.Counter(comparison.verdict for comparison in seen))};",
+        f"median {median(comparison.held_s for comparison in seen):.0f} s; decoding",
+        ", ".join(f"{median(values):+.1%} at {context}" for context, values in changes.items()),
+        flush=True,
+    )
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or CASES:
+        show(name, CASES[name]())
