@@ -1,4 +1,4 @@
-"""An upgrade's verdicts on a quiet host with a GPU, and the time for which it holds clients. Both are models."""
+"""An upgrade's verdicts on a quiet host with a GPU, and how long it holds clients. Both are models."""
 
 import collections
 import os
@@ -47,7 +47,8 @@ def holds():
         seen = [host.take_turns(image, image, checks_s) for host in hosts]
         held_s = [comparison.held_s for comparison in seen]
         print(
-            f"128k at {name}: up to {longest:,} tokens; held {median(held_s):.0f} s, at most {max(held_s):.0f} s;",
+            f"128k at {name}: up to {longest:,} tokens;",
+            f"held {median(held_s):.0f} s, at most {max(held_s):.0f} s;",
             f"{fmean(host.starts for host in hosts):.2f} starts; {shares(seen)}",
         )
 

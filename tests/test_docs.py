@@ -117,7 +117,10 @@ def test_links_and_named_tests_exist():
         for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
             file = (path.parent / target).resolve() if target else path
             headings = re.findall(r"(?m)^#+ (.*)", PAGES.get(file, ""))
-            assert file.exists() and anchor in ("", *(it.lower().replace(" ", "-") for it in headings)), (
+            assert file.exists() and anchor in (
+                "",
+                *(it.lower().replace(" ", "-").replace("'", "") for it in headings),
+            ), (
                 path.name,
                 target,
                 anchor,

@@ -105,7 +105,7 @@ def test_a_dead_server_is_an_error(bench):
 
 @pytest.mark.parametrize("sent", [b"", b": ping\n\n"])
 def test_a_budget_cuts_off_a_request_that_never_ends(bench, server, monkeypatch, sent):
-    def endless(handler, *_):
+    def endless(handler, *_, **__):
         handler.send("")
         while not select.select([handler.connection], [], [], 0.05)[0]:
             handler.wfile.write(sent)

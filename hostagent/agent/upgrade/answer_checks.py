@@ -74,7 +74,7 @@ def tasks(
         yield unsure(" ".join(finding.message for finding in old.findings))
     passed, began = {task.name for task in old.tasks if task.outcome == "pass"}, time.monotonic()
     if any(task.tool and not task.tool.forced and task.name in passed for task in chosen):
-        passed.discard(TOOL_PARSING.name)
+        passed.discard(TOOL_PARSING)
     if not passed:
         return
     new = measurer.examine([task for task in chosen if task.name in passed], within_s)

@@ -164,7 +164,7 @@ def chosen_tasks(parts: Parts, skipped: Sequence[str]) -> list[Task]:
 def trial_tasks(parts: Parts, settings: UpgradeSettings) -> list[Task]:
     """The forced call goes with the task that leaves the choice to the model."""
     chosen = chosen_tasks(parts, settings.skip_tasks)
-    return [tasks.TOOL_PARSING, *chosen] if any(task.tool for task in chosen) else chosen
+    return [tasks.forced_call(), *chosen] if any(task.tool for task in chosen) else chosen
 
 
 def settings_key(parts: Parts, settings: UpgradeSettings) -> str:

@@ -55,15 +55,14 @@ class TaskFile(Settings):
     tasks: tuple[Task, ...] = Field(default=())
 
 
-# Even a model that never chooses to call a tool shows with this that the server still parses a call.
-TOOL_PARSING = Task.model_validate(
-    {
-        "name": "tool-parsing",
-        "prompt": "Call the tool to get the time.",
-        "max_tokens": "96",
-        "tool": {"name": "get_time", "arguments": {}, "forced": "true"},
-    }
-)
+TOOL_PARSING = "tool-parsing"
+
+
+def forced_call() -> Task:
+    """Even a model that never chooses to call a tool shows with this that the server still parses a call."""
+    tool = {"name": "get_time", "arguments": {}, "forced": "true"}
+    prompt = "Call the tool to get the time."
+    return Task.model_validate({"name": TOOL_PARSING, "prompt": prompt, "max_tokens": "96", "tool": tool})
 
 
 def load(files: Sequence[Path], skipped: Sequence[str]) -> list[Task]:
