@@ -13,6 +13,8 @@ SHIPPED = sorted(path for path in (CHECKOUT / "profiles").glob("*/*.yaml") if pa
 VLLM = {"runtime": "vllm", "image": "docker.io/vllm/vllm-openai:latest", "model": "org/model"}
 LLAMA = {"runtime": "llamacpp", "image": "ghcr.io/ggml-org/llama.cpp:server", "model": "/m/model.gguf"}
 SIDECAR = {"runtime": "container", "image": "localhost/sidecar:1"}
+NIGHTLY = "docker.io/vllm/vllm-openai:nightly"
+QUICK_UPGRADE = {"repeats": 3, "output_tokens": 4, "skip_tasks": ["code"]}
 
 
 def write(folder, **files):
@@ -30,3 +32,7 @@ def revision_of(settings, host=None, **pins):
 def codes(findings):
     findings = findings["findings"] if isinstance(findings, dict) else findings
     return [finding["code"] if isinstance(finding, dict) else finding.code for finding in findings]
+
+
+def errors(result):
+    return [finding["code"] for finding in result["findings"] if finding["severity"] == "error"]

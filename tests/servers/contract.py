@@ -2,8 +2,10 @@
 
 import pytest
 
-from hostagent.bench import probes
+from hostagent.bench import fingerprint, probes
+from hostagent.bench.contest.bursts import Burster
 from hostagent.bench.endpoint import Endpoint, RequestFailed, metric
+from hostagent.bench.notebook import NO_NOTES, Notebook
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.diagnosis import diagnose
 from hostagent.runtimes.facts import Facts
@@ -47,6 +49,12 @@ class Contract:
         assert timing.output_tokens == 8
         assert [count(name) - value for name, value in before.items()] == [timing.prompt_tokens, 8]
         assert count(VLLM.activity_metrics.running) == 0
+
+    def a_burst_has_a_time_for_its_steps_and_the_fixed_texts_have_probabilities(self):
+        burst = Burster(self.endpoint, Notebook.measured(self.endpoint, self.model, 256), 8)(256, 1)
+        assert (burst.spoiler, burst.tokens_per_step, burst.step_s > 0) == (None, 1, True)
+        answers = fingerprint.with_noise(fingerprint.take(self.endpoint, NO_NOTES), self.endpoint)
+        assert answers.noise.keys() == {"short", "chat"} and max(answers.noise.values()) < 0.01
 
     def a_chat_answer_says_why_it_ended(self):
         answer = self.endpoint.chat(self.request())

@@ -86,7 +86,9 @@ def _by_hand(old: Revision, new: Revision, trial: Trial) -> Iterator[str]:
     contexts = ",".join(str(point.context) for point in trial.comparison.points) if trial.comparison else ""
     for name, revision in (("old", old), ("new", new)):
         yield _podman_run(revision)
-        options = f"--url http://127.0.0.1:{revision.container_port} -o {name}.json"
+        url = f"http://127.0.0.1:{revision.container_port}"
+        yield f"until curl --silent --fail {url}/health; do sleep 5; done"
+        options = f"--url {url} -o {name}.json"
         if contexts:
             yield f"hostagent bench run {options} --contexts {contexts}"
         else:

@@ -222,7 +222,7 @@ def _server_setup(server: Server, scene: Scene) -> Observations:
         yield from (Unsure(code, name) for code in codes)
         return
     if server.slowdown:
-        yield Sighting(server.slowdown, name, looks_to_open=1)
+        yield Sighting(server.slowdown, name, looks_to_open=1, is_evolving=True)
     runtime = RUNTIMES[revision.runtime]
     asked, found = runtime.asked_backend(revision.args, dict(revision.env)), start.facts.attention_backend
     expected = asked or start.earlier_backend

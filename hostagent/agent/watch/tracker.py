@@ -22,6 +22,8 @@ class Sighting:
     looks_to_open: int = 3
     lingers_s: float = 0
     """For an event, which is seen only once."""
+    is_evolving: bool = False
+    """Its words follow what is seen now, and not what was seen when it opened."""
 
     @property
     def key(self) -> str:
@@ -56,8 +58,7 @@ class Tracker:
         self._seen = Counter({key: self._seen[key] + 1 for key in sightings})
         for key, sighting in sightings.items():
             self._missed.pop(key, None)
-            # An event that comes again renews its finding.
-            if sighting.lingers_s or (key not in self._open and self._seen[key] >= sighting.looks_to_open):
+            if self._is_news(sighting):
                 self._raise(sighting, now)
         for key in self._open.keys() - sightings.keys():
             if now >= self._open[key].lasts_until and not any(doubt.covers(key) for doubt in doubts):
@@ -65,6 +66,14 @@ class Tracker:
                 if self._missed[key] >= LOOKS_TO_CLEAR:
                     self._clear(key, now)
         return [episode.finding for key, episode in self._open.items() if key not in were_open]
+
+    def _is_news(self, sighting: Sighting) -> bool:
+        # An event that comes again renews its finding.
+        if sighting.lingers_s:
+            return True
+        if episode := self._open.get(sighting.key):
+            return sighting.is_evolving and sighting.finding != episode.finding
+        return self._seen[sighting.key] >= sighting.looks_to_open
 
     def _raise(self, sighting: Sighting, now: float) -> None:
         finding, is_new = sighting.finding, sighting.key not in self._open

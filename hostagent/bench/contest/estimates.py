@@ -19,7 +19,9 @@ GPU_DRIFT, CPU_DRIFT = 0.02, 0.07
 # A neighbour's stalls spoil some bursts, so this share at each end has no say.
 TRIMMED = 0.2
 # Pairs are judged again after each new one, and runs only a few times.
-PAIRED_FALSE_ALARM, RUN_FALSE_ALARM = 0.0005, 0.005
+PAIRED_FALSE_ALARM, RUN_FALSE_ALARM = 0.0005, 0.002
+# With only one run of an image, a closer look is still to be had, so only a gross loss convicts.
+EARLY_FALSE_ALARM = 0.0005
 PAIRED_MISS, RUN_MISS = 0.005, 0.025
 # Where a host is noisy, what its bursts show of its drift counts as much as this many more runs.
 WEIGHT_OF_BURSTS = 3
@@ -121,7 +123,7 @@ def of_runs(measure: Measure, runs: Sequence[Run], least_drift: float) -> Estima
     return Estimate(
         fmean(old),
         fmean(new) - fmean(old),
-        to_convict=doubt(max(least_drift, noise), RUN_FALSE_ALARM),
+        to_convict=doubt(max(least_drift, noise), RUN_FALSE_ALARM if degrees >= 2 else EARLY_FALSE_ALARM),
         to_acquit=doubt(max(GPU_DRIFT, own_error), RUN_MISS),
     )
 

@@ -1,9 +1,7 @@
 """Upgrades, from the command line to a stand-in vLLM whose traits follow the image that runs."""
 
-import itertools
 import json
 import os
-import re
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -14,69 +12,12 @@ from hostagent.agent.progress import Progress
 from hostagent.agent.switch.operations import SwitchRequest
 from hostagent.agent.upgrade.operations import BenchRequest, UpgradeRequest, Upgrades
 from hostagent.agent.watch.watcher import Watcher
-from hostagent.bench.endpoint import Endpoint
 from hostagent.findings import Refused
 from tests import samples
-from tests.checkpoints import known_model, write_checkpoint
 from tests.injection import Killed
 from tests.running import vllm_standin
-from tests.samples import codes
+from tests.samples import NIGHTLY, QUICK_UPGRADE, codes, errors
 from tests.standins import vllm
-
-TAG = "docker.io/vllm/vllm-openai:nightly"
-QUICK = {"repeats": 3, "output_tokens": 4, "skip_tasks": ["code"]}
-
-
-@pytest.fixture
-def host(host, gpus, monkeypatch):
-    """Serves the profile `x`. `publish` moves its tag to an image with the given traits."""
-    images, numbers = {}, itertools.count(2)
-
-    def unit():
-        return host.systemd.running.get("model@x.service", "")
-
-    def traits():
-        return next((it for image, it in images.items() if image in unit()), {})
-
-    def start_log(_):
-        asked = re.search(r"--attention-backend (\w+)", unit())
-        backend = traits().get("BACKEND", "FLASHINFER")
-        return vllm.start_log(backend, asked and backend != "?" and asked[1], traits().get("KV", 100_000))
-
-    def publish(**new):
-        images[image := f"{next(numbers):x}" * 64] = new
-        host.podman.registry[TAG] = image
-        host.systemd.broken |= {image} if "DIE" in new else set()
-        return image
-
-    def timed(endpoint, path, request, real=Endpoint._time):
-        """The requests are real and the clock isn't, so that no test depends on this machine's speed."""
-        timing = real(endpoint, path, request)
-        slowdown = 1.8 if timing.prompt_tokens > traits().get("SLOW_ABOVE", 10**9) else 1
-        step_s = slowdown * 0.04 * next(host.drifts)
-        return replace(
-            timing, ttft_s=round(timing.prompt_tokens, -2) / 1000, decode_s=step_s, gaps_s=(step_s,)
-        )
-
-    monkeypatch.setattr(Endpoint, "_time", timed)
-    host.drifts = itertools.repeat(1)
-    (host.locations.runtime / "cdi.json").write_text(
-        json.dumps({"kind": "nvidia.com/gpu", "devices": [{"name": "0"}]})
-    )
-    model = write_checkpoint(host.folder / "m", *known_model("llama-3.2-1b"))
-    host.profile = {"runtime": "vllm", "image": TAG, "model": model, "context": "4k", "upgrade": QUICK}
-    host.publish, host.first_image = publish, publish()
-    host.write(x=host.profile)
-    host.ask("switch", "x")
-    monkeypatch.setattr(host.parts.journal, "start_log", start_log)
-    host.image = lambda: re.search(r"Image=(\w+)", unit())[1]
-    host.listen()
-    with vllm_standin(host.port, traits) as host.server:
-        yield host
-
-
-def errors(result):
-    return [it["code"] for it in result["findings"] if it["severity"] == "error"]
 
 
 def watch(host, seconds=20, remeasure=None):
@@ -97,7 +38,7 @@ def test_an_equal_image_is_kept_and_becomes_the_baseline(cli, host):
     assert (host.server.prompts, cli("switch", "x", "--json")["outcome"]) == ([], "unchanged")
 
     first = cli("upgrade")
-    assert (host.image(), host.podman.find(TAG).id) == (image, image)
+    assert (host.image(), host.podman.find(NIGHTLY).id) == (image, image)
     host.assert_settled()
     host.publish()
     assert ("Taking a baseline" in first.stderr, "Taking a baseline" in cli("upgrade").stderr) == (
@@ -114,6 +55,8 @@ def test_an_equal_image_is_kept_and_becomes_the_baseline(cli, host):
         ({"BACKEND": "FLASH_ATTN"}, ["backend-changed"]),
         ({"SLOW_ABOVE": 2000}, ["slower"]),
         ({"NO_TOOLS": 1}, ["task-broke"]),
+        ({"DRIFT": 0.3}, ["answers-drifted"] * 3),
+        ({"FORGETS": 1}, ["retrieval-broke"]),
         ({"KV": 80_000}, ["kv-cache-shrank"]),
         ({"DIE": 1}, ["start-failed", "unknown-cause"]),
     ],
@@ -121,7 +64,7 @@ def test_an_equal_image_is_kept_and_becomes_the_baseline(cli, host):
 def test_a_worse_image_is_rolled_back_and_not_tried_again_unless_asked(cli, host, traits, expected):
     host.publish(**traits)
     assert errors(cli("upgrade", "--json", exit_code=4)) == expected
-    assert host.image() == host.first_image == host.podman.find(TAG).id
+    assert host.image() == host.first_image == host.podman.find(NIGHTLY).id
     host.assert_settled()
     assert codes(cli("upgrade", "--json")) == ["image-rejected"]
     assert errors(cli("upgrade", "--retry", "--json", exit_code=4)) == expected
@@ -131,7 +74,7 @@ def test_could_not_tell_rolls_back_unless_configured_and_holds_no_grudge(cli, ho
     image = host.publish()
     host.server.refusal = lambda request: 503 if "tools" in request and host.image() == image else None
     assert errors(cli("upgrade", "--json", exit_code=4)) == ["could-not-tell"]
-    host.write(x={**host.profile, "upgrade": {**QUICK, "when_unsure": "keep"}})
+    host.write(x={**host.profile, "upgrade": {**QUICK_UPGRADE, "when_unsure": "keep"}})
     assert "could-not-tell" in codes(cli("upgrade", "--json"))
     assert host.image() == image
 
@@ -198,7 +141,9 @@ def test_flags_that_a_new_image_does_not_list_are_no_reason_to_refuse_it(cli, ho
 
 def test_thresholds_are_the_profile_s(cli, host):
     host.publish(SLOW_ABOVE=2000, KV=80_000)
-    host.write(x={**host.profile, "upgrade": {**QUICK, "max_slowdown": "50%", "max_capacity_loss": "25%"}})
+    host.write(
+        x={**host.profile, "upgrade": {**QUICK_UPGRADE, "max_slowdown": "50%", "max_capacity_loss": "25%"}}
+    )
     assert cli("upgrade", "--json")["outcome"] == "done"
 
 
@@ -238,7 +183,7 @@ def test_unattended_upgrades_take_only_profiles_that_opt_in_and_notify(cli, host
         webhook.refusal = lambda body: posted.append(body) or 500
         notify = {"command": ["cp", "/dev/stdin", str(note)], "webhook": f"{webhook.url}/s3cret"}
         samples.write(host.folder, host={"port": host.port, "notify": notify})
-        host.write(x={**host.profile, "upgrade": {**QUICK, "auto": True}})
+        host.write(x={**host.profile, "upgrade": {**QUICK_UPGRADE, "auto": True}})
         (result,) = cli("upgrade", "--auto", "--json", exit_code=4)["upgrades"]
         cli("upgrade", "--auto")
     assert posted == [json.loads(note.read_text())]
@@ -338,7 +283,9 @@ def test_the_watch_notices_a_backend_that_changed_or_is_not_the_one_asked_for(ho
 
 def test_a_new_driver_makes_the_baseline_stale_and_an_idle_server_is_measured_again(cli, host, gpus):
     gpus("gpu 24500 500")
-    host.write(x={**host.profile, "gpus": [0], "gpu_memory": 0.5, "upgrade": {**QUICK, "remeasure": True}})
+    host.write(
+        x={**host.profile, "gpus": [0], "gpu_memory": 0.5, "upgrade": {**QUICK_UPGRADE, "remeasure": True}}
+    )
     host.ask("switch", "x")
     host.publish()
     cli("upgrade")
@@ -371,11 +318,11 @@ def test_after_a_crash_beside_a_move_of_the_tag_a_plain_switch_takes_the_proven_
     proven = image if step == "commit" else host.first_image
     with pytest.raises(Killed):
         Upgrades(host.operations).upgrade(UpgradeRequest(), "tester", Progress(on_event))
-    assert host.podman.find(TAG).id != proven
+    assert host.podman.find(NIGHTLY).id != proven
     assert host.operations.switch(SwitchRequest("x"), "tester", Progress())["outcome"] == "unchanged"
     del host.podman.point_tag_at
     host.restart_daemon()
-    assert (host.image(), host.podman.find(TAG).id, host.parts.store.tag_moves()) == (proven, proven, [])
+    assert (host.image(), host.podman.find(NIGHTLY).id, host.parts.store.tag_moves()) == (proven, proven, [])
 
 
 def test_prune_keeps_the_image_that_a_check_fetched_until_it_is_rejected(cli, host):
@@ -400,9 +347,9 @@ def test_an_image_that_was_rolled_back_returns_by_no_switch_and_no_upgrade(cli, 
     cli("upgrade")
     cli("rollback")
     assert [cli(name, "x", "--json")["outcome"] for name in ("switch", "upgrade")] == ["unchanged", "skipped"]
-    assert host.podman.find(TAG).id == host.image() == host.first_image
+    assert host.podman.find(NIGHTLY).id == host.image() == host.first_image
     cli("rollback")
-    assert (host.image(), host.podman.find(TAG).id, host.parts.store.rejection("x", image)) == (
+    assert (host.image(), host.podman.find(NIGHTLY).id, host.parts.store.rejection("x", image)) == (
         image,
         image,
         None,
@@ -441,7 +388,7 @@ def test_a_baseline_is_taken_again_once_it_no_longer_applies(cli, host, change):
     host.publish()
     cli("upgrade")
     if change == "the sweep":
-        host.write(x={**host.profile, "upgrade": {**QUICK, "repeats": 4}})
+        host.write(x={**host.profile, "upgrade": {**QUICK_UPGRADE, "repeats": 4}})
     else:
         host.parts.store.set_baseline("x", replace(host.parts.store.baseline("x"), key="another driver's"))
     host.publish()
@@ -475,7 +422,7 @@ def test_a_trial_that_other_traffic_spoilt_leaves_no_speeds_on_record(cli, host)
     def other_traffic(_request):
         host.server.generated += 99 * (host.image() == image)
 
-    host.write(x={**host.profile, "upgrade": {**QUICK, "when_unsure": "keep"}})
+    host.write(x={**host.profile, "upgrade": {**QUICK_UPGRADE, "when_unsure": "keep"}})
     image, host.server.refusal = host.publish(), other_traffic
     result = cli("upgrade", "--json")
     assert (result["outcome"], host.parts.store.speeds("x")) == ("done", None)
