@@ -10,19 +10,16 @@ import sys
 import tempfile
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 
+from benchmarks.bare_servers import Server
 from hostagent.agent.upgrade.speed_check import burst_tokens, rules_for
 from hostagent.bench.contest.budget import Budget
 from hostagent.bench.contest.bursts import Burster
 from hostagent.bench.contest.schedule import Contest
-from hostagent.bench.endpoint import Endpoint
 from hostagent.bench.notebook import Notebook
 from hostagent.config.profile import UpgradeSettings
 from tests.machine.smollm import checkpoint_of, smollm
 from tests.machine.tiny import write_tiny
-from tests.machine.vm import free_port
-from tests.running import listening
 from tests.servers import images
 
 RUNS = int(os.environ.get("HOSTAGENT_BENCH_ROUNDS", "20"))
@@ -30,20 +27,6 @@ RUNS = int(os.environ.get("HOSTAGENT_BENCH_ROUNDS", "20"))
 RUNS_PER_VLLM_START = 10
 SETTINGS = UpgradeSettings()
 FOLDER = tempfile.TemporaryDirectory()
-
-
-class Server(NamedTuple):
-    image: images.Image
-    arguments: tuple
-    context: int
-    has_draft: bool = False
-
-    @contextlib.contextmanager
-    def running(self):
-        url = f"http://127.0.0.1:{(port := free_port())}"
-        command = [*self.image.entrypoint, *map(str, self.arguments), "--port", str(port)]
-        with listening(command, f"{url}/health", env={**os.environ, **self.image.env}, within_s=900):
-            yield Endpoint(url)
 
 
 def llama(*arguments, context=4096, model=None, has_draft=False, **shape):
@@ -56,31 +39,12 @@ def llama(*arguments, context=4096, model=None, has_draft=False, **shape):
 
 def vllm(*arguments, context=2048, has_draft=False):
     """Two of SmolLM2's layers, with random weights."""
-    image = images.vllm(images.VLLM_OLD, with_triton=has_draft)
-    image = images.Image(
-        image.folders,
-        image.entrypoint,
-        {**image.env, "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"},
-    )
-    fixed = (
-        checkpoint_of(),
-        "--host",
-        "127.0.0.1",
-        "--dtype",
-        "float32",
-        "--enforce-eager",
-        "--max-num-seqs",
-        1,
-    )
-    small = (
-        "--load-format",
-        "dummy",
-        "--hf-overrides",
-        '{"num_hidden_layers": 2}',
-        "--max-model-len",
-        context,
-    )
-    return Server(image, (*fixed, *small, *arguments), context, has_draft)
+    fixed = ("--host", "127.0.0.1", "--dtype", "float32", "--enforce-eager", "--max-num-seqs", 1)
+    small = ("--load-format", "dummy", "--hf-overrides", '{"num_hidden_layers": 2}')
+    words = (checkpoint_of(), *fixed, *small, "--max-model-len", context, *arguments)
+    return Server(
+        images.vllm(images.VLLM_OLD, with_triton=has_draft), words, context, has_draft
+    ).on_one_thread()
 
 
 def llama_with_a_draft():

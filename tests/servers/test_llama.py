@@ -1,16 +1,19 @@
 """Two current builds of llama-server."""
 
+import time
 from dataclasses import replace
 
 import pytest
 
 from hostagent.agent.progress import Progress
 from hostagent.agent.upgrade.measuring import Measurer
+from hostagent.agent.watch.live_speed import LiveSpeed
+from hostagent.bench.quality import tasks
 from hostagent.runtimes import RUNTIMES
 from tests.machine.smollm import smollm
 from tests.samples import codes
 from tests.servers import builds, images
-from tests.servers.host import EMBEDDER, RERANKER, VISION, llama
+from tests.servers.host import EMBEDDER, RERANKER, UPGRADE, VISION, llama
 from tests.servers.recording import record
 
 pytestmark = pytest.mark.servers
@@ -47,6 +50,38 @@ def test_an_upgrade_checks_everything_and_is_kept(cli, host):
     result = upgrade(cli, host)
     print(result["findings"], result["comparison"])
     assert result["outcome"] == "done" and set(codes(result)) <= {"could-not-tell"}
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        {"LLAMA_ARG_ROPE_FREQ_BASE": "10000"},
+        {"LLAMA_ARG_CHAT_TEMPLATE": "llama3", "LLAMA_ARG_JINJA": "0"},
+        {"LLAMA_ARG_CACHE_TYPE_K": "q4_0", "LLAMA_ARG_CACHE_TYPE_V": "q4_0"},
+    ],
+)
+def test_a_mistake_that_no_task_sees_is_caught_by_the_drift(cli, host, mistake):
+    no_tasks = {**UPGRADE, "skip_tasks": [task.name for task in tasks.load([], [])][1:], "contexts": [1024]}
+    serve(host, images.LLAMA_OLD, "smol", llama(smollm(), context=1024, upgrade=no_tasks))
+    host.podman.registry[images.LLAMA_TAG] = replace(images.llama(images.LLAMA_NEW), env=mistake).id
+    assert "answers-drifted" in codes(cli("upgrade", "--json", exit_code=4))
+
+
+def test_its_metrics_and_its_log_give_the_speed_of_real_traffic(host):
+    serve(host, images.LLAMA_NEW, "smol", llama(smollm()))
+    revision = host.parts.store.committed()["main"]
+    speed = LiveSpeed(host.parts, revision, host.parts.units.details(revision).invocation)
+    speed.note_activity(0, 0, 0)
+    answer = host.client.completions.create(
+        model="model", prompt="a b " * 150, max_tokens=32, extra_body={"ignore_eos": True}
+    )
+    time.sleep(0.5)
+    speed.note_activity(0, 1, 1000)
+    learnt = {key.split()[0]: usual.values for key, usual in host.parts.store.pace(revision.id).own.items()}
+    assert learnt == {
+        "decode": (pytest.approx(answer.timings["predicted_per_second"], rel=0.1),),
+        "prefill": (pytest.approx(answer.timings["prompt_per_second"], rel=0.1),),
+    }
 
 
 def test_a_build_that_dies_at_its_first_draft_is_rolled_back(host):

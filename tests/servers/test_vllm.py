@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from hostagent.bench import traffic
 from hostagent.bench.endpoint import Endpoint, metric
+from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.diagnosis import diagnose
 from tests.samples import codes
 from tests.servers import contract, images
@@ -108,6 +110,21 @@ def test_bench_run_measures_it_and_sees_no_other_traffic(cli, host):
     for point in result["points"]:
         assert len(point["decode_tps"]) == 2 and not point["errors"]
         assert all(0.8 < (tokens + 16) / point["context"] <= 1 for tokens in point["prompt_tokens"])
+
+
+def test_its_metrics_give_the_speed_of_real_traffic(host):
+    def totals():
+        return traffic.Totals.read(host.server.page("/metrics"), RUNTIMES["vllm"].traffic_metrics)
+
+    before = totals()
+    request = {"model": "model", "prompt": "c d " * 150, "max_tokens": 32, "ignore_eos": True}
+    timing = host.server.time_completion(request)
+    until(lambda: totals().counters["requests"] > before.counters["requests"])
+    assert {sample.measure: sample.value for sample in traffic.samples(before, totals())} == {
+        "decode": pytest.approx(31 / timing.decode_s, rel=0.1),
+        "prefill": pytest.approx(timing.prompt_tokens / timing.ttft_s, rel=0.25),
+        "preemptions": 1,
+    }
 
 
 def test_quality_grades_every_task(cli, host):

@@ -19,9 +19,11 @@ GPU_DRIFT, CPU_DRIFT = 0.02, 0.07
 # A neighbour's stalls spoil some bursts, so this share at each end has no say.
 TRIMMED = 0.2
 # Pairs are judged again after each new one, and runs only a few times.
-PAIRED_FALSE_ALARM, RUN_FALSE_ALARM = 0.0005, 0.002
+PAIRED_FALSE_ALARM, RUN_FALSE_ALARM = 0.0001, 0.002
 # With only one run of an image, a closer look is still to be had, so only a gross loss convicts.
 EARLY_FALSE_ALARM = 0.0005
+# Stalls and acceptance have longer tails than the test assumes.
+SKEWED_FALSE_ALARM = 0.00001
 PAIRED_MISS, RUN_MISS = 0.005, 0.025
 # Where a host is noisy, what its bursts show of its drift counts as much as this many more runs.
 WEIGHT_OF_BURSTS = 3
@@ -93,7 +95,7 @@ def of_pairs(measure: Measure, runs: Sequence[Run]) -> Estimate | None:
     return Estimate(
         (median if measure.is_speed else fmean)(old.values()),
         fmean(kept),
-        Doubt(error, len(kept) - 1, PAIRED_FALSE_ALARM),
+        Doubt(error, len(kept) - 1, PAIRED_FALSE_ALARM if measure.is_speed else SKEWED_FALSE_ALARM),
         Doubt(error, len(kept) - 1, PAIRED_MISS),
     )
 
