@@ -25,13 +25,14 @@ from tests.servers import images
 RUNS = int(os.environ.get("HOSTAGENT_BENCH_ROUNDS", "20"))
 # vLLM takes a minute to start, so a pair of its servers is used for several runs.
 RUNS_PER_VLLM_START = 10
-SETTINGS = UpgradeSettings()
+# Short enough for a CPU.
+SETTINGS = UpgradeSettings.model_validate({"contexts": ["256", "2048"]})
 FOLDER = tempfile.TemporaryDirectory()
 
 
-def llama(*arguments, context=4096, model=None, has_draft=False, **shape):
+def llama(*arguments, context=2048, model=None, has_draft=False, **shape):
     """With random weights, unless it is given a model."""
-    shape = {"layers": 11, "width": 512, "heads": 2, "kv_heads": 1, **shape}
+    shape = {"layers": 5, "width": 512, "heads": 2, "kv_heads": 1, **shape}
     model = model or write_tiny(Path(FOLDER.name, "-".join(map(str, shape.values()))), **shape)
     fixed = ("-m", model, "-c", context, "-np", 1, "-t", 1, "--metrics", "--cache-ram", 0)
     return Server(images.llama(images.LLAMA_NEW), (*fixed, *arguments), context, has_draft)
@@ -108,7 +109,7 @@ CASES = {
     "llama-draft-turns": lambda: in_turns(llama_with_a_draft()),
     "vllm-turns": lambda: in_turns(vllm()),
     "vllm-draft-turns": lambda: in_turns(vllm_with_a_draft()),
-    "slower": lambda: alternating(llama(), llama(layers=13)),
+    "slower": lambda: alternating(llama(), llama(layers=6)),
     "slower-when-long": lambda: alternating(llama("-fa", "off"), llama("-fa", "on")),
 }
 
