@@ -1,14 +1,16 @@
 """A Transformers checkpoint's shape, from `config.json`."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
-from hostagent.memory import safetensors
-from hostagent.memory.shape import Layer, Readable, Shape, Weights, dimension, layer_count, not_understood
+from hostagent.memory import checkpoint_layers, safetensors
+from hostagent.memory.checkpoint_layers import HEADS, LAYER_COUNT, WIDTH
+from hostagent.memory.checkpoint_layers import NEMOTRON_LAYERS as NEMOTRON_LAYERS  # Released from here.
+from hostagent.memory.checkpoint_layers import WINDOW_PERIODS as WINDOW_PERIODS
+from hostagent.memory.checkpoint_layers import Settings as Settings
+from hostagent.memory.shape import NotUnderstood, Readable, Shape, Weights, dimension, not_understood
 
-Settings = Mapping[str, Any]
-
-# A new type may hide what decides its cache in a key that is never read here, so only these are trusted.
+# These have been held against vLLM's own figures or its source. Any other type gets a wider range.
 MODEL_TYPES = {
     "llama", "mistral", "ministral", "ministral3", "mixtral", "smollm3", "phi", "phi3", "phimoe", "gpt2",
     "qwen2", "qwen2_moe", "qwen2_vl", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe",
@@ -16,8 +18,8 @@ MODEL_TYPES = {
     "granite", "granitemoe", "granitemoeshared", "granitemoehybrid", "bamba", "jamba", "nemotron_h",
     "deepseek_v2", "deepseek_v3", "kimi_k2", "glm4", "glm4_moe", "glm4_moe_lite", "minimax_m2", "llama4",
     "olmo", "olmo2", "olmo3", "olmoe", "starcoder2", "internlm2", "gpt_neox", "stablelm", "seed_oss",
+    "gemma4", "glm_moe_dsa", "deepseek_v32", "minimax_m3_vl", "bert", "roberta", "xlm-roberta",
 }  # fmt: skip
-WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "cohere2": 4}
 # Gemma 3's multimodal checkpoints leave out what equals Transformers' defaults.
 DEFAULTS: dict[str, Settings] = {
     "gemma3": {
@@ -32,10 +34,37 @@ DEFAULTS: dict[str, Settings] = {
     **{name: {"tie_word_embeddings": True} for name in ("gemma", "gemma2", "cohere", "cohere2", "gpt2")},
 }
 LANGUAGE_MODEL_KEYS = ("text_config", "llm_config", "language_config")
-NEMOTRON_LAYERS = {"M": "mamba", "*": "attention", "-": "none", "E": "none"}
+FEED_FORWARD = ("intermediate_size", "n_inner", "ffn_hidden_size", "ffn_dim")
+MXFP4_BYTES = 4.25 / 8
 
 
 def read(files: Mapping[str, Readable]) -> Shape:
+    outer, settings = configuration(files)
+    model_type = settings["model_type"]
+    layers = next((count for key in LAYER_COUNT if type(count := settings.get(key)) is int), None)
+    # Read first: the weights are worth knowing of whatever the architecture.
+    checkpoint = safetensors.read(files, bool(settings.get("tie_word_embeddings")), layers)
+    quantization = _quantization(files, settings)
+    try:
+        shape = _shape(model_type, settings)
+        weights = checkpoint and _weights(checkpoint, settings, shape, quantization)
+    except NotUnderstood as cause:
+        weights = checkpoint and Weights(
+            checkpoint.total_bytes, float32_bytes=_float32_bytes(checkpoint, settings)
+        )
+        shape = Shape.of_weights_alone(model_type, weights, cause)
+    return replace(
+        shape,
+        weights=weights,
+        is_quantized=bool(quantization) or "quantization_config" in settings,
+        declares_fp8_cache=_declares_fp8_cache(quantization),
+        has_encoder=any(key in outer for key in ("vision_config", "audio_config")),
+        truncated_file=checkpoint.truncated_file if checkpoint else None,
+    )
+
+
+def configuration(files: Mapping[str, Readable]) -> tuple[Settings, Settings]:
+    """The whole file, and the settings of its language model."""
     if "config.json" not in files:
         raise not_understood("The model has no config.json")
     outer = safetensors.read_json(files["config.json"])
@@ -43,40 +72,77 @@ def read(files: Mapping[str, Readable]) -> Shape:
         (outer[key] for key in LANGUAGE_MODEL_KEYS if isinstance(outer.get(key), dict)), {}
     )
     model_type = str(inner.get("model_type") or outer.get("model_type")).removesuffix("_text")
-    settings = {**DEFAULTS.get(model_type, {}), **outer, **inner}
-    # Read first: damaged weights are worth knowing of whatever the architecture.
-    checkpoint = safetensors.read(files, has_tied_output=bool(settings.get("tie_word_embeddings")))
-    if model_type not in MODEL_TYPES:
-        raise not_understood(f"The architecture {model_type[:40]!r} isn't one that hostagent knows")
+    return outer, {**DEFAULTS.get(model_type, {}), **outer, **inner, "model_type": model_type}
 
-    width = dimension(settings, "hidden_size", "n_embd")
-    vocabulary = dimension(settings, "vocab_size", default=0)
+
+def _shape(model_type: str, settings: Settings) -> Shape:
+    width, is_familiar = dimension(settings, *WIDTH), model_type in MODEL_TYPES
+    # Some models list a size for each layer.
+    sizes = {key: size for key in FEED_FORWARD if not isinstance(size := settings.get(key), list)}
     return Shape(
         architecture=model_type,
-        layers=tuple(_layer(settings, kind) for kind in _layer_kinds(model_type, settings)),
-        heads=dimension(settings, "num_attention_heads", "n_head"),
+        layers=checkpoint_layers.read(model_type, settings, is_familiar),
+        heads=dimension(settings, *HEADS),
         width=width,
-        feed_forward=dimension(settings, "intermediate_size", "n_inner", default=4 * width),
-        vocabulary=vocabulary,
+        feed_forward=dimension(sizes, *FEED_FORWARD, default=4 * width),
+        vocabulary=dimension(settings, "vocab_size", "padded_vocab_size", default=0),
         trained_context=_trained_context(model_type, settings),
-        weights=_weights(checkpoint, settings, table_bytes=2 * width * vocabulary) if checkpoint else None,
-        is_quantized="quantization_config" in settings,
-        has_encoder=any(key in outer for key in ("vision_config", "audio_config")),
-        truncated_file=checkpoint.truncated_file if checkpoint else None,
+        weights=None,
+        is_familiar=is_familiar,
+        mtp_layers=checkpoint_layers.draft_layers(settings),
     )
 
 
-def _weights(checkpoint: safetensors.Checkpoint, settings: Settings, table_bytes: int) -> Weights:
-    float32_bytes = checkpoint.float32_bytes
-    if float32_bytes is None:
-        is_float32 = "float32" in (settings.get("dtype"), settings.get("torch_dtype"))
-        float32_bytes = checkpoint.total_bytes if is_float32 else 0
+def _quantization(files: Mapping[str, Readable], settings: Settings) -> Settings:
+    """NVIDIA's checkpoints may say it only in a file of their own."""
+    found = settings.get("quantization_config")
+    if not found and (file := files.get("hf_quant_config.json")):
+        found = safetensors.read_json(file)
+    found = found if isinstance(found, dict) else {}
+    return {**found, **inner} if isinstance(inner := found.get("quantization"), dict) else found
+
+
+def _declares_fp8_cache(quantization: Settings) -> bool:
+    match quantization:
+        case {"kv_cache_scheme": {"num_bits": 8, "type": "float"}} | {"kv_cache_quant_algo": "FP8" | "fp8"}:
+            return True
+    return False
+
+
+def _weights(
+    checkpoint: safetensors.Checkpoint, settings: Settings, shape: Shape, quantization: Settings
+) -> Weights:
+    table_bytes, layers = 2 * shape.width * shape.vocabulary, len(shape.layers)
     output_bytes = 0 if settings.get("tie_word_embeddings") else table_bytes
-    return Weights(checkpoint.total_bytes, table_bytes, output_bytes, float32_bytes=float32_bytes)
+    total_bytes, mtp_bytes = checkpoint.total_bytes, checkpoint.mtp_bytes
+    if mtp_bytes is None:
+        count = dimension(settings, *LAYER_COUNT, default=layers) + shape.mtp_layers
+        mtp_bytes = max(total_bytes - table_bytes - output_bytes, 0) * shape.mtp_layers // count
+        total_bytes -= mtp_bytes
+    expert_values = (
+        dimension(settings, "num_local_experts", default=0, least=0) * 3 * shape.width * shape.feed_forward
+    )
+    mxfp4_bytes = layers * expert_values * MXFP4_BYTES if quantization.get("quant_method") == "mxfp4" else 0
+    return Weights(
+        total_bytes,
+        table_bytes,
+        output_bytes,
+        float32_bytes=min(_float32_bytes(checkpoint, settings), total_bytes),
+        mtp_bytes=mtp_bytes,
+        mxfp4_bytes=min(round(mxfp4_bytes), total_bytes),
+    )
+
+
+def _float32_bytes(checkpoint: safetensors.Checkpoint, settings: Settings) -> int:
+    if checkpoint.float32_bytes is not None:
+        return checkpoint.float32_bytes
+    return checkpoint.total_bytes if "float32" in (settings.get("dtype"), settings.get("torch_dtype")) else 0
 
 
 def _trained_context(model_type: str, settings: Settings) -> int | None:
-    context = dimension(settings, "max_position_embeddings", "n_positions", default=0)
+    context = dimension(
+        settings, "max_position_embeddings", "n_positions", "seq_length", "max_seq_len", default=0
+    )
     rope = settings.get("rope_scaling") or settings.get("rope_parameters")
     if isinstance(rope, dict) and model_type != "gemma3":
         kind, factor = rope.get("rope_type", rope.get("type")), rope.get("factor")
@@ -88,92 +154,3 @@ def _trained_context(model_type: str, settings: Settings) -> int | None:
             )
             return max(context, int(base * factor)) or None
     return context or None
-
-
-def _layer_kinds(model_type: str, settings: Settings) -> list[str]:
-    count = layer_count(settings, "num_hidden_layers", "n_layer")
-    listed = settings.get("layer_types") or settings.get("layers_block_type")
-    if isinstance(pattern := settings.get("hybrid_override_pattern"), str):
-        listed = [NEMOTRON_LAYERS.get(letter, letter) for letter in pattern[: count + 1]]
-    if listed:
-        if not isinstance(listed, list) or len(listed) != count:
-            raise not_understood("The model's list of layers doesn't match their number")
-        return [str(kind) for kind in listed]
-
-    def every(period: int, otherwise: str, offset: int = -1) -> list[str]:
-        return ["attention" if (index - offset) % period == 0 else otherwise for index in range(count)]
-
-    if model_type == "jamba":
-        return every(
-            dimension(settings, "attn_layer_period"),
-            "mamba",
-            dimension(settings, "attn_layer_offset", least=0),
-        )
-    if model_type == "bamba" and isinstance(indices := settings.get("attn_layer_indices"), list):
-        return ["attention" if index in indices else "mamba" for index in range(count)]
-    if model_type in ("bamba", "granitemoehybrid", "nemotron_h"):
-        raise not_understood("The model doesn't say which layers have attention")
-    if model_type == "qwen3_next" or model_type.startswith("qwen3_5"):
-        return every(dimension(settings, "full_attention_interval", default=4), "linear_attention")
-    if model_type == "llama4" and settings.get("attention_chunk_size"):
-        return every(4, "chunked_attention")
-    if model_type in WINDOW_PERIODS:
-        return every(
-            dimension(settings, "sliding_window_pattern", default=WINDOW_PERIODS[model_type]),
-            "sliding_attention",
-        )
-    # Qwen names a window that it doesn't use.
-    has_window = settings.get("sliding_window") and settings.get(
-        "use_sliding_window", not model_type.startswith("qwen")
-    )
-    return ["sliding_attention" if has_window else "attention"] * count
-
-
-def _layer(settings: Settings, kind: str) -> Layer:
-    match kind:
-        case "attention" | "full_attention":
-            return _attention(settings, None)
-        case "sliding_attention":
-            return _attention(settings, dimension(settings, "sliding_window"))
-        case "chunked_attention":
-            return _attention(settings, dimension(settings, "attention_chunk_size"))
-        case "linear_attention" if "linear_num_value_heads" in settings:
-            return _delta_net(settings)
-        case "mamba" | "linear_attention":
-            return _mamba(settings)
-        case "none" | "mlp" | "moe":
-            return Layer()
-    raise not_understood(f"The model has layers of the kind {kind[:40]!r}")
-
-
-def _attention(settings: Settings, window: int | None) -> Layer:
-    if settings.get("kv_lora_rank"):
-        return Layer(
-            1, dimension(settings, "kv_lora_rank") + dimension(settings, "qk_rope_head_dim"), 0, window
-        )
-    heads = dimension(settings, "num_attention_heads", "n_head")
-    even_share = dimension(settings, "hidden_size", "n_embd") // heads
-    size = dimension(settings, "head_dim", "attention_head_dim", default=even_share)
-    return Layer(dimension(settings, "num_key_value_heads", default=heads), size, size, window)
-
-
-def _mamba(settings: Settings) -> Layer:
-    if "mamba_num_heads" in settings:
-        inner = dimension(settings, "mamba_num_heads") * dimension(settings, "mamba_head_dim")
-    else:
-        inner = dimension(settings, "mamba_expand") * dimension(settings, "hidden_size")
-    state = dimension(settings, "mamba_d_state", "ssm_state_size")
-    channels = inner + 2 * dimension(settings, "mamba_n_groups", "n_groups", default=0) * state
-    return Layer(
-        state_values=(dimension(settings, "mamba_d_conv", "conv_kernel") - 1) * channels + inner * state
-    )
-
-
-def _delta_net(settings: Settings) -> Layer:
-    key_size = dimension(settings, "linear_key_head_dim")
-    keys = dimension(settings, "linear_num_key_heads") * key_size
-    values = dimension(settings, "linear_num_value_heads") * dimension(settings, "linear_value_head_dim")
-    return Layer(
-        state_values=(dimension(settings, "linear_conv_kernel_dim") - 1) * (2 * keys + values)
-        + key_size * values
-    )

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from hostagent.memory import gguf
 from hostagent.memory.shape import (
     Layer,
+    NotUnderstood,
     Readable,
     Shape,
     Weights,
@@ -30,6 +32,9 @@ WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "gpt-oss": 2, "cohere2": 4, "olmo2":
 STATE_SPACE = {"mamba", "mamba2", "jamba", "granitehybrid", "nemotron_h", "nemotron_h_moe"}
 # Every Nth layer has attention, and the others a gated delta net.
 DELTA_NET = {"qwen3next", "qwen35", "qwen35moe"}
+FAMILIAR = {*FULL_ATTENTION, *WINDOW_PERIODS, *STATE_SPACE, *DELTA_NET}
+# In any other architecture, such a key means a kind of cache that isn't modelled.
+_OTHER_CACHES = re.compile(r"ssm\.|wkv\.|kda\.|shortconv\.|decoder_|attention\.(indexer|compress)")
 
 
 def read(files: Sequence[Readable]) -> Shape:
@@ -38,21 +43,37 @@ def read(files: Sequence[Readable]) -> Shape:
     metadata = headers[0].metadata
     if not isinstance(architecture := metadata.get("general.architecture"), str):
         raise damaged(files[0], "names no architecture")
-    if architecture not in {*FULL_ATTENTION, *WINDOW_PERIODS, *STATE_SPACE, *DELTA_NET}:
-        raise not_understood(f"The architecture {architecture[:40]!r} isn't one that hostagent knows")
     settings = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
     # Layers that predict further tokens are in the file, but aren't loaded.
     count = layer_count(settings, "block_count") - dimension(
         settings, "nextn_predict_layers", default=0, least=0
     )
+    tensors = {name: size for header in headers for name, size in header.tensor_bytes.items()}
+    weights = _weights(tensors, count) if tensors else None
+    try:
+        shape = _shape(architecture, settings, count)
+    except NotUnderstood as cause:
+        shape = Shape.of_weights_alone(architecture, weights, cause)
+    truncated = (file.name for file, header in zip(files, headers, strict=True) if header.is_truncated)
+    return replace(shape, weights=weights, truncated_file=next(truncated, None))
+
+
+def _shape(architecture: str, settings: Settings, count: int) -> Shape:
+    if architecture not in FAMILIAR and (key := next(filter(_OTHER_CACHES.match, settings), None)):
+        raise not_understood(f"The model's {key[:40]} changes its cache in a way that isn't modelled")
     per_layer = [_of_layer(settings, index) for index in range(count)]
     if not per_layer:
         raise not_understood("The model has no layers")
-    tokens = metadata.get("tokenizer.ggml.tokens")
-    tensors = {name: size for header in headers for name, size in header.tensor_bytes.items()}
+    tokens = settings.get("tokenizer.ggml.tokens")
+    # An encoder keeps nothing, and the last layers of Gemma's small models read the caches of earlier ones.
+    own = count - dimension(settings, "attention.shared_kv_layers", default=0, least=0)
+    own = 0 if settings.get("attention.causal") is False else own
     return Shape(
         architecture=architecture,
-        layers=tuple(_layer(architecture, value, index) for index, value in enumerate(per_layer)),
+        layers=tuple(
+            _layer(architecture, value, index) if index < own else Layer()
+            for index, value in enumerate(per_layer)
+        ),
         heads=max(dimension(value, "attention.head_count", default=0, least=0) for value in per_layer),
         width=dimension(settings, "embedding_length"),
         feed_forward=max(dimension(value, "feed_forward_length", default=0, least=0) for value in per_layer),
@@ -60,10 +81,8 @@ def read(files: Sequence[Readable]) -> Shape:
         if isinstance(tokens, gguf.LongArray)
         else dimension(settings, "vocab_size", default=0),
         trained_context=dimension(settings, "context_length", default=0) or None,
-        weights=_weights(tensors, count) if tensors else None,
-        truncated_file=next(
-            (file.name for file, header in zip(files, headers, strict=True) if header.is_truncated), None
-        ),
+        weights=None,
+        is_familiar=architecture in FAMILIAR,
     )
 
 
@@ -88,17 +107,19 @@ def _layer(architecture: str, settings: Settings, index: int) -> Layer:
         has_state = architecture in STATE_SPACE and not is_feed_forward_only
         return Layer(state_values=_state_values(settings) if has_state else 0)
     head_size = dimension(settings, "embedding_length") // max(heads, 1)
-    is_latent = "attention.key_length_mla" in settings
+    is_latent, window = "attention.key_length_mla" in settings, _window(architecture, settings, index)
+
+    def size(part: str) -> int:
+        return dimension(settings, *[f"{part}_swa"] * bool(window), part, default=head_size)
+
     return Layer(
-        kv_heads,
-        key_size=dimension(settings, "attention.key_length", default=head_size),
-        value_size=0 if is_latent else dimension(settings, "attention.value_length", default=head_size),
-        window=_window(architecture, settings, index),
+        kv_heads, size("attention.key_length"), 0 if is_latent else size("attention.value_length"), window
     )
 
 
 def _window(architecture: str, settings: Settings, index: int) -> int | None:
-    if architecture not in WINDOW_PERIODS:
+    is_listed = isinstance(settings.get("attention.sliding_window_pattern"), bool)
+    if architecture not in WINDOW_PERIODS and (architecture in FAMILIAR or not is_listed):
         return None
     is_windowed = settings.get("attention.sliding_window_pattern")
     if not isinstance(is_windowed, bool):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
 from hostagent.base.sizes import GIB, MIB
@@ -10,6 +10,9 @@ from hostagent.config.values import Share
 from hostagent.findings import Finding
 
 Source = Literal["measured", "estimated", "declared"]
+
+# How far below and above its estimate the cache of an unfamiliar architecture may be.
+UNFAMILIAR_RANGE = 0.5, 0.3
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,12 @@ class Figure:
     @classmethod
     def exact(cls, size: int, source: Source) -> Self:
         return cls(size, size, size, source)
+
+    def widened(self, below: float, above: float) -> "Figure":
+        low_bytes, high_bytes = round(self.bytes * (1 - below)), round(self.bytes * (1 + above))
+        return replace(
+            self, low_bytes=min(self.low_bytes, low_bytes), high_bytes=max(self.high_bytes, high_bytes)
+        )
 
     def __add__(self, other: "Figure") -> "Figure":
         sources = {figure.source for figure in (self, other) if figure.bytes}
@@ -101,6 +110,10 @@ class Sizing(ABC):
     @abstractmethod
     def needs(self, totals: Sequence[int]) -> Sequence[Need] | None:
         """One for each GPU, given their sizes. None where the model's shape isn't known."""
+
+    def certain_bytes(self, gpu_count: int) -> int:
+        """What the fullest GPU must hold at the least, even where the needs can't be told."""
+        return 0
 
     def with_measurement(
         self, need: Need, total_bytes: int, peak_bytes: int | None, seen: Measurement

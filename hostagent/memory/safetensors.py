@@ -1,4 +1,4 @@
-"""The size of a checkpoint's weights, from its safetensors headers their index, or its files' sizes."""
+"""The size of a checkpoint's weights, from its safetensors headers, their index, or its files' sizes."""
 
 import json
 import re
@@ -14,7 +14,7 @@ MAX_WEIGHT_BYTES = 2**46
 INDEX = "model.safetensors.index.json"
 
 # Layers that predict further tokens load only for speculation.
-_UNLOADED = re.compile(r"(^|\.)mtp\.")
+_MTP = re.compile(r"(?:^|\.)mtp(?:_layers)?\.|^model\.layers\.(\d{1,9})\.", re.ASCII)
 _NOT_WEIGHTS = re.compile(r"/|^(training_args|optimizer|scheduler|scaler|rng_state)")
 
 
@@ -23,9 +23,19 @@ class Checkpoint(NamedTuple):
     float32_bytes: int | None
     """None where only the index was read."""
     truncated_file: str | None = None
+    mtp_bytes: int | None = 0
+    """Apart from the total. None where the total may include some."""
 
 
-def read(files: Mapping[str, Readable], has_tied_output: bool) -> Checkpoint | None:
+def read(
+    files: Mapping[str, Readable], has_tied_output: bool, layers: int | None = None
+) -> Checkpoint | None:
+    """Any layer past `layers` predicts further tokens."""
+
+    def is_mtp(name: str) -> bool:
+        found = _MTP.search(name)
+        return bool(found and (not found[1] or (layers and int(found[1]) >= layers)))
+
     shards = [file for name, file in files.items() if name.endswith(".safetensors") and "/" not in name]
     # Mistral's repositories hold the same weights twice.
     shards = [
@@ -33,20 +43,24 @@ def read(files: Mapping[str, Readable], has_tied_output: bool) -> Checkpoint | N
     ] or shards
     # A request for each shard's header would take too long.
     if INDEX in files and (not shards or shards[0].is_remote):
-        metadata = read_json(files[INDEX]).get("metadata")
+        index = read_json(files[INDEX])
+        metadata, names = index.get("metadata"), index.get("weight_map")
         total = metadata.get("total_size") if isinstance(metadata, dict) else None
         if isinstance(total, int | float) and 0 < total < MAX_WEIGHT_BYTES:
-            return Checkpoint(int(total), None)
+            has_no_mtp = names and isinstance(names, dict) and not any(map(is_mtp, names))
+            return Checkpoint(int(total), None, mtp_bytes=0 if has_no_mtp else None)
     if not shards:
         return _pickled(files)
-    total_bytes, float32_bytes, truncated_file = 0, 0, None
+    total_bytes, float32_bytes, mtp_bytes, truncated_file = 0, 0, 0, None
     for shard in shards:
         for name, kind, size_bytes, is_present in _tensors(shard):
             truncated_file = truncated_file or (None if is_present else shard.name)
-            if not _UNLOADED.search(name) and not (has_tied_output and name.endswith("lm_head.weight")):
+            if is_mtp(name):
+                mtp_bytes += size_bytes
+            elif not (has_tied_output and name.endswith("lm_head.weight")):
                 total_bytes += size_bytes
                 float32_bytes += size_bytes if kind == "F32" else 0
-    return Checkpoint(total_bytes, float32_bytes, truncated_file)
+    return Checkpoint(total_bytes, float32_bytes, truncated_file, mtp_bytes)
 
 
 def _pickled(files: Mapping[str, Readable]) -> Checkpoint | None:

@@ -76,6 +76,13 @@ class Layer:
     window: int | None = None
     state_values: int = 0
     """A recurrent layer's state for each request, whatever its length."""
+    convolved_values: int = 0
+    """What each token that a draft proposes adds to that state."""
+    float32_values: int = 0
+    """The part of the state that keeps its precision, whatever the model's type."""
+    index_bytes: float = 0
+    """For each token. Every GPU has all of it, whatever the cache's type."""
+    is_sparse: bool = False
 
 
 @dataclass(frozen=True)
@@ -89,6 +96,9 @@ class Weights:
     expert_bytes: tuple[int, ...] = ()
     """The part of each layer that is experts."""
     float32_bytes: int = 0
+    mtp_bytes: int = 0
+    """The layers that predict further tokens. They load only for speculation, and aren't in the total."""
+    mxfp4_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -107,6 +117,16 @@ class Shape:
     """Images or audio, which need working memory of their own."""
     truncated_file: str | None = None
     """A file whose header is whole, but whose data ends early."""
+    gap: str | None = None
+    """Why its cache can't be told. It then has only its weights."""
+    is_familiar: bool = True
+    """Otherwise its fields look ordinary, but its architecture hasn't been held against the server."""
+    mtp_layers: int = 0
+    declares_fp8_cache: bool = False
+
+    @classmethod
+    def of_weights_alone(cls, architecture: str, weights: Weights | None, cause: NotUnderstood) -> "Shape":
+        return cls(architecture, (), 0, 0, 0, 0, None, weights, gap=cause.findings[0].message)
 
     @functools.cached_property
     def distinct_layers(self) -> tuple[tuple[Layer, int], ...]:

@@ -13,6 +13,7 @@ from hostagent.memory.demand import Demand
 from hostagent.memory.needs import Need, Remedy
 
 HIGHEST_USEFUL_FRACTION = 0.97
+LAST_RESORT = "Use a smaller or quantised model, more GPUs, or fewer neighbours."
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,12 @@ def judge(demand: Demand, budget: Budget) -> Verdict:
         is_likely = need.total.bytes <= limit + ROUNDING_BYTES
         if need.total.high_bytes > limit + ROUNDING_BYTES:
             findings.append(_shortage(demand, need, limit, _fixes(demand, budget, max_context)))
+    elif (certain := demand.sizing.certain_bytes(len(room))) > (limit := max(demand.limits(room))):
+        message = (
+            f"The weights of {demand.profile} alone take at least {format_bytes(certain)} on each GPU, "
+            f"and it has {format_bytes(max(limit, 0))}."
+        )
+        findings.append(Finding("does-not-fit", message, LAST_RESORT))
     if not has_error(findings):
         findings += _tight(ledgers)
     is_known = demand.source != "declared" or (not demand.findings and demand.claim(0) is not None)
@@ -148,7 +155,7 @@ def _fixes(demand: Demand, budget: Budget, max_context: int | None) -> str:
                 (choice.advice for choice in choices if _helps(choice, demand, budget)), 1
             )
     if not fixes and not fraction:
-        return "Use a smaller or quantised model, more GPUs, or fewer neighbours."
+        return LAST_RESORT
     # A claim that is too large must come down whatever else changes.
     joint = ", and " if fraction and fraction.startswith("set") else "; or "
     return f"In {demand.profile}.yaml, {joint.join(filter(None, (fraction, '; or '.join(fixes))))}."

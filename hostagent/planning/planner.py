@@ -1,17 +1,20 @@
 """Turns revisions into demands on this host's cards."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import PurePosixPath
 
 from hostagent.config.host import Host
+from hostagent.config.profile import ModelReference
 from hostagent.findings import Finding
 from hostagent.memory import cards
 from hostagent.memory.budget import Budget
 from hostagent.memory.cards import Reading
 from hostagent.memory.demand import Demand
-from hostagent.memory.needs import Measurement
-from hostagent.memory.shape import Shape
+from hostagent.memory.needs import Measurement, Sizing
+from hostagent.memory.shape import Shape, not_understood
 from hostagent.planning.shapes import Shapes
-from hostagent.revision import Revision
+from hostagent.revision import Model, Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.base import Workload
 
@@ -46,9 +49,8 @@ class Planner:
 
     def demand(self, revision: Revision, state: str = "", shapes_from: Shapes | None = None) -> Demand:
         runtime = RUNTIMES[revision.runtime]
-        results = [
-            (shapes_from or self._shapes).of(model, runtime.weight_format) for model in revision.models
-        ]
+        models = [*revision.models, *_mounted_draft(revision)]
+        results = [(shapes_from or self._shapes).of(model, runtime.weight_format) for model in models]
         findings = [result for result in results if isinstance(result, Finding)]
         shapes = [] if findings else [result for result in results if isinstance(result, Shape)]
         own_cards = tuple(cards.find(self.cards, gpu) for gpu in revision.gpus)
@@ -61,19 +63,7 @@ class Planner:
             [card.name for card in own_cards if card],
         )
         sizing = runtime.sizing(workload)
-        for shape in shapes:
-            if shape.truncated_file:
-                message = f"{shape.truncated_file} is shorter than its header says."
-                findings.append(Finding("model-truncated", message, "Download it again.", "warning"))
-        if shapes and (sizing.needs([]) is None or any(shape.weights is None for shape in shapes)):
-            has_weights = all(shape.weights for shape in shapes)
-            cause = (
-                "its arguments place memory in a way that isn't modelled"
-                if has_weights
-                else "its weights aren't here"
-            )
-            message = f"What {revision.profile} needs can't be told: {cause}."
-            findings.append(Finding("shape-unknown", message, "The first start will measure it.", "warning"))
+        findings += _shortcomings(revision.profile, shapes, sizing)
         return Demand(
             profile=revision.profile,
             group=revision.group,
@@ -83,6 +73,42 @@ class Planner:
             state=state,
             measurement=self._measurements(measurement_key(revision, self.reading)),
             findings=tuple(findings),
-            advice=tuple(runtime.advice(workload)),
+            advice=(*runtime.advice(workload), *_doubts(shapes)),
             lenders=self._host.lenders_of(revision.group),
         )
+
+
+def _mounted_draft(revision: Revision) -> Iterator[Model]:
+    """One that only the arguments name, in a volume."""
+    named = RUNTIMES[revision.runtime].draft_path(revision.args) if len(revision.models) == 1 else None
+    for volume in revision.volumes if named else ():
+        if volume.source.startswith("/") and (path := PurePosixPath(str(named))).is_relative_to(
+            volume.target
+        ):
+            yield Model(ModelReference(str(volume.source / path.relative_to(volume.target))))
+            return
+
+
+def _shortcomings(profile: str, shapes: Sequence[Shape], sizing: Sizing) -> Iterator[Finding]:
+    for shape in shapes:
+        if shape.truncated_file:
+            message = f"{shape.truncated_file} is shorter than its header says."
+            yield Finding("model-truncated", message, "Download it again.", "warning")
+    if gap := next(filter(None, (shape.gap for shape in shapes)), None):
+        yield replace(not_understood(gap.rstrip(".")).findings[0], severity="warning")
+    elif not all(shape.weights for shape in shapes) or (shapes and sizing.needs([]) is None):
+        has_weights = all(shape.weights for shape in shapes)
+        cause = (
+            "its arguments place memory in a way that isn't modelled"
+            if has_weights
+            else "its weights aren't here"
+        )
+        message = f"What {profile} needs can't be told: {cause}."
+        yield Finding("shape-unknown", message, "The first start will measure it.", "warning")
+
+
+def _doubts(shapes: Sequence[Shape]) -> Iterator[Finding]:
+    for shape in shapes:
+        if not (shape.is_familiar or shape.gap):
+            message = f"The architecture {shape.architecture[:40]!r} is new, so its cache is less certain."
+            yield Finding("shape-unfamiliar", message, "The first start will measure it.", "info")

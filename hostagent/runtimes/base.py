@@ -207,6 +207,10 @@ class Runtime(ABC):
     def has_draft(self, args: Sequence[str]) -> bool:
         return bool(Flags(args).find(*self.key_flags.get("draft", ())))
 
+    def draft_path(self, args: Sequence[str]) -> str | None:
+        """The draft model that these arguments name, as the container sees it."""
+        return None
+
     def listening_at(self, args: Sequence[str], address: str, port: int) -> list[str] | None:
         """A launch's arguments with another address. None where the profile gives the address itself."""
         if not {"--host", "--port"} <= self.reserved_flags.keys():

@@ -78,6 +78,9 @@ def outcome(runtime, read):
     sizing = RUNTIMES[runtime].sizing(
         Workload(["-c", "999", "--max-model-len", "999"], {}, Release(), [shape], None, [])
     )
+    assert sizing.certain_bytes(2) >= 0
+    if shape.gap:
+        return "shape-unknown"
     assert all(need.total.bytes >= 0 for need in sizing.needs([8 * GIB, 8 * GIB]))
     return "shape"
 

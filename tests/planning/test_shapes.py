@@ -53,7 +53,8 @@ def plan(cli, folder):
             {"model_type": "granitemoehybrid", "layer_types": ["mamba", "mamba", "mamba", "attention"]}
             | {"mamba_expand": 2, "mamba_d_state": 128, "mamba_d_conv": 4, "mamba_n_groups": 1},
             {},
-            LAYER * TOKENS + 3 * 2 * 2 * (3 * (2048 + 256) + 2048 * 128),
+            # The state takes 525.5 KiB, so a block has 576 tokens. Each recurrent layer keeps two.
+            (114 + 3 * 2) * 576 * LAYER,
         ),
         (
             {
@@ -77,6 +78,7 @@ def test_weights_are_counted_as_they_will_be_loaded(plan, folder):
     model = write_checkpoint(folder / "m", {**BASE, "tie_word_embeddings": True}, tensors)
     assert plan({**VLLM, "model": model})["weights_bytes"] == GIB
     assert plan({**VLLM, "model": model, "tensor_parallel": 4})["weights_bytes"] == GIB / 4
+    assert plan({**VLLM, "model": model, "draft": {"method": "mtp"}})["weights_bytes"] == 2 * GIB
 
 
 def test_a_draft_adds_its_weights_and_its_own_cache(plan, folder):
@@ -104,7 +106,12 @@ def test_what_vllm_would_refuse_is_known_beforehand(plan, folder, settings, code
 
 
 @pytest.mark.parametrize(
-    "config", [{"model_type": "novel"}, {"layer_types": ["novel"] * 4}, {"num_hidden_layers": -1}]
+    "config",
+    [
+        {"model_type": "novel", "kv_reuse_layers": [1]},
+        {"layer_types": ["novel"] * 4},
+        {"num_hidden_layers": -1},
+    ],
 )
 def test_an_architecture_that_is_not_understood_gives_no_number(plan, folder, config):
     result = plan({**VLLM, "model": write_checkpoint(folder / "m", BASE | config, GIB)})
@@ -115,6 +122,32 @@ def test_an_architecture_that_is_not_understood_gives_no_number(plan, folder, co
         "declared",
     ]
     assert codes(result) == ["shape-unknown"]
+
+
+def test_next_month_s_model_with_ordinary_attention_gets_a_number_with_a_wider_range(plan, folder):
+    known, novel = (
+        plan(
+            {
+                **VLLM,
+                "model": write_checkpoint(folder / name, BASE | {"model_type": name}, GIB),
+                "context": TOKENS,
+            }
+        )
+        for name in ("llama", "novel")
+    )
+    assert (novel["fits"], novel["kv_bytes"], codes(novel)) == (True, known["kv_bytes"], ["shape-unfamiliar"])
+    assert novel["parts"]["kv"]["high_bytes"] > 1.2 * known["parts"]["kv"]["high_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [({"layer_types": ["novel"] * 4}, {}), ({"hidden_size": None}, {}), ({}, {"kv_cache_dtype": "novel"})],
+)
+def test_weights_that_exceed_the_card_do_not_fit_whatever_else_is_unknown(plan, folder, config, settings):
+    profile = {**VLLM, "model": write_checkpoint(folder / "m", BASE | config, 60 * GIB), **settings}
+    assert "alone take at least 59" in plan(profile, exit_code=3)["findings"][-1]["message"]
+    assert plan({**profile, "tensor_parallel": 2})["fits"] is None
+    assert plan({**profile, "args": ["--cpu-offload-gb", "30"]})["fits"] is None
 
 
 def test_a_configuration_and_an_index_are_enough(plan, folder):

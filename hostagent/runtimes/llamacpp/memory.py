@@ -7,7 +7,15 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from hostagent.memory.needs import Figure, Measurement, Need, Remedy, Sizing, cuda_context_bytes
+from hostagent.memory.needs import (
+    UNFAMILIAR_RANGE,
+    Figure,
+    Measurement,
+    Need,
+    Remedy,
+    Sizing,
+    cuda_context_bytes,
+)
 from hostagent.memory.shape import Layer, Shape
 from hostagent.runtimes.base import Workload
 from hostagent.runtimes.flags import Flags
@@ -37,7 +45,7 @@ class LlamaSizing(Sizing):
     keeps_cache_in_ram: bool = False
 
     def needs(self, totals: Sequence[int]) -> list[Need] | None:
-        if not self.shapes or self.context is None:
+        if not self.shapes or self.context is None or any(shape.gap for shape in self.shapes):
             return None
         target, *drafts = self.shapes
         needs = self._needs(target, totals)
@@ -51,6 +59,15 @@ class LlamaSizing(Sizing):
             context = Figure.estimated(cuda_context_bytes(total), 0.5, 0.8)
             needs[place] = replace(needs[place], overhead=needs[place].overhead + context)
         return needs
+
+    def certain_bytes(self, gpu_count: int) -> int:
+        if not (self.shapes and (weights := self.shapes[0].weights)):
+            return 0
+        indexes = list(range(len(weights.layer_bytes)))[
+            max(len(weights.layer_bytes) + 1 - self.gpu_layers, 0) :
+        ]
+        offloaded = self._weights(self.shapes[0], indexes, has_output=False, is_gpu=True)
+        return offloaded.low_bytes // gpu_count if offloaded else 0
 
     def with_measurement(
         self, need: Need, total_bytes: int, peak_bytes: int | None, seen: Measurement
@@ -104,7 +121,7 @@ class LlamaSizing(Sizing):
             needs.append(
                 Need(
                     weights=self._weights(shape, indexes, output_place == place, is_gpu=bool(totals)),
-                    kv=Figure.estimated(kv, 0.005),
+                    kv=Figure.estimated(kv, *((0.005,) if shape.is_familiar else UNFAMILIAR_RANGE)),
                     request_kv_bytes=round(kv / (1 if self.shares_cache else self.slots)),
                     overhead=self._compute_buffer(shape, output_place == place),
                 )

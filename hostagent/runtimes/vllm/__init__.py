@@ -94,6 +94,9 @@ class Vllm(Runtime):
     def sizing(self, workload: Workload) -> Sizing:
         return memory.sizing(workload)
 
+    def draft_path(self, args: Sequence[str]) -> str | None:
+        return str((drafts.given(Flags(args)) or {}).get("model") or "") or None
+
     def read_log(self, lines: Sequence[str]) -> Facts:
         return log.read(lines)
 

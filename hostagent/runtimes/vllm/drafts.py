@@ -6,6 +6,7 @@ from typing import Any
 from hostagent.config.profile import Draft
 from hostagent.findings import Invalid
 from hostagent.runtimes.base import Surroundings
+from hostagent.runtimes.flags import Flags
 
 FLAGS = ("--speculative-config", "-sc")
 METHODS = ("model", "auto", "eagle", "eagle3", "mtp", "ngram", "suffix", "dflash", "dspark", "ngram_gpu")
@@ -32,6 +33,16 @@ def speculation(draft: Draft, surroundings: Surroundings, tensor_parallel: int) 
         name: value for key, name in _SETTINGS.items() if key != "tokens" and (value := getattr(draft, key))
     }
     return json.dumps(settings, separators=(",", ":"))
+
+
+def given(flags: Flags) -> dict[str, Any] | None:
+    """What the final arguments say. It is empty where that can't be read."""
+    if (flag := flags.find(*FLAGS)) is None:
+        return None
+    try:
+        return dict(json.loads(flag.value or ""))
+    except (ValueError, TypeError, RecursionError):
+        return {}
 
 
 def adopt(text: str, tensor_parallel: int) -> dict[str, str] | None:

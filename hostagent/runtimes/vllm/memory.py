@@ -1,18 +1,28 @@
 """vLLM's memory rules. The constants for its overhead were fitted to published logs: see
 docs/measurements.md."""
 
-import json
-import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from hostagent.base.sizes import GIB, MIB, format_bytes
 from hostagent.findings import Finding
-from hostagent.memory.needs import Allowance, Figure, Measurement, Need, Remedy, Sizing, cuda_context_bytes
-from hostagent.memory.shape import Shape
+from hostagent.memory.needs import (
+    UNFAMILIAR_RANGE,
+    Allowance,
+    Figure,
+    Measurement,
+    Need,
+    Remedy,
+    Sizing,
+    cuda_context_bytes,
+)
+from hostagent.memory.shape import Layer, Shape
 from hostagent.runtimes.base import Workload
 from hostagent.runtimes.flags import Flags
+from hostagent.runtimes.vllm import drafts, releases
+from hostagent.runtimes.vllm.cache import Paging, Pool
+from hostagent.runtimes.vllm.loaded_weights import Loading
 
 # What an extensible cache always leaves free.
 EXTENSIBLE_MARGIN_BYTES = GIB
@@ -21,6 +31,7 @@ LARGE_CARD_BYTES = 70 * GIB
 # Sampling is profiled at full batch, and holds this many float32 copies of the logits.
 SORTING_SAMPLER_COPIES, TRITON_SAMPLER_COPIES = 9.6, 4.5
 ON_LOAD_BITS = {"fp8": 8, "ptpc_fp8": 8, "experts_int8": 8, "mxfp8": 8.25, "bitsandbytes": 4.5}
+STATE_CHECK_SINCE, TWO_BATCHES_SINCE, HYBRID_PREFIX_CACHE_SINCE = (0, 18), (0, 26), (0, 28)
 # These move memory in ways that aren't modelled.
 UNMODELLED_FLAGS = (
     "--config",
@@ -56,6 +67,13 @@ class VllmSizing(Sizing):
     has_other_speculation: bool = False
     has_draft_head: bool = False
     """Unlike a draft model, a head may have a vocabulary of its own."""
+    loads_mtp: bool = False
+    draft_tokens: int = 0
+    batches_in_flight: int = 2
+    state_copies: int = 2
+    needs_a_state_per_slot: bool = False
+    profiles_encoder: bool = True
+    is_on_large_blackwell: bool = False
 
     def allowance(self, total_bytes: int) -> Allowance:
         claim, context = round(total_bytes * self.fraction), cuda_context_bytes(total_bytes)
@@ -76,8 +94,13 @@ class VllmSizing(Sizing):
     def needs(self, totals: Sequence[int]) -> list[Need] | None:
         if not self.shapes or self.context is None or self.kv_value_bytes is None:
             return None
+        if any(shape.gap for shape in self.shapes):
+            return None
         by_size = {total: self._need(total) for total in set(totals or [0])}
         return [by_size[total] for total in totals or [0]]
+
+    def certain_bytes(self, gpu_count: int) -> int:
+        return sum(weights.low_bytes for weights in self._weights() if weights)
 
     def with_measurement(
         self, need: Need, total_bytes: int, peak_bytes: int | None, seen: Measurement
@@ -86,7 +109,7 @@ class VllmSizing(Sizing):
             return need
         # The log's weights include the draft's. What is neither weights nor cache is overhead.
         taken = min(self.allowance(total_bytes).usable_bytes, peak_bytes or total_bytes)
-        draft_kv = sum((self._kv(draft, total_bytes) for draft in self.shapes[1:]), Figure())
+        draft_kv = self._draft_kv(total_bytes)
         kv_bytes = min(need.kv.bytes, max(seen.kv_bytes - draft_kv.bytes, 0))
         return replace(
             need,
@@ -102,6 +125,11 @@ class VllmSizing(Sizing):
 
     def remedies(self, gpu_count: int) -> Iterator[list[Remedy]]:
         yield [Remedy("set kv_cache_dtype to fp8", replace(self, kv_value_bytes=1), gpu_count)]
+        if self._counts_states:
+            yield [
+                Remedy(f"set slots to {slots}", replace(self, sequences=slots), gpu_count)
+                for slots in (512, 256, 128, 64, 32, 16, 8, 4)
+            ]
         ranks = [self.tensor_parallel * factor for factor in (2, 4, 8)]
         yield [
             Remedy(
@@ -113,6 +141,8 @@ class VllmSizing(Sizing):
         ]
 
     def problems(self, totals: Sequence[int]) -> Iterator[Finding]:
+        if any(shape.gap for shape in self.shapes):
+            return
         for shape in self.shapes:
             if shape.heads % self.tensor_parallel:
                 message = f"{shape.heads} attention heads can't be split over {self.tensor_parallel} GPUs."
@@ -148,82 +178,94 @@ class VllmSizing(Sizing):
             if not self.is_extensible and total * (1 - self.fraction) < cuda_context_bytes(total) / 2:
                 message = f"vLLM checks for {self.fraction:.0%} of the GPU after CUDA has taken its own part."
                 yield Finding("does-not-fit", message, "Set gpu_memory to 0.97 or less.")
+            elif self._may_fail_to_warm_up(total):
+                message = (
+                    f"vLLM may run out of memory as it warms up for {self._sequences(total):,} requests."
+                )
+                yield Finding("may-not-fit", message, "Lower slots or gpu_memory.", "warning")
+
+    @property
+    def _counts_states(self) -> bool:
+        has_state = any(layer.state_values for shape in self.shapes for layer, _ in shape.distinct_layers)
+        return self.needs_a_state_per_slot and has_state
 
     def _need(self, total_bytes: int) -> Need:
-        target, *drafts = self.shapes
-        request_kv = self._kv(target, total_bytes)
-        kv = (
-            replace(self, context=self.block_tokens)._kv(target, total_bytes)
-            if self.shrinks_context
-            else request_kv
-        )
-        draft = Figure()
-        for shape in drafts:
-            draft += (self._weights(shape, None) or Figure()) + self._kv(shape, total_bytes)
+        target, (weights, *draft_weights) = self.shapes[0], self._weights()
+        pool, draft_kv = self._pool(self.shapes, total_bytes), self._draft_kv(total_bytes)
+        request_bytes = least_bytes = pool.request_bytes - draft_kv.bytes
+        if self.shrinks_context:
+            least_bytes = replace(self, context=self.block_tokens)._pool([target], total_bytes).request_bytes
+        if self._counts_states:
+            least_bytes = max(least_bytes, self._sequences(total_bytes) * pool.block_bytes)
+        kv = Figure.estimated(least_bytes, *((0.03, 0.08) if len(target.distinct_layers) > 1 else (0.005,)))
+        if not target.is_familiar:
+            kv = kv.widened(*UNFAMILIAR_RANGE)
         if self.fixed_kv_bytes and self.fixed_kv_bytes >= kv.bytes:
             kv = Figure.exact(self.fixed_kv_bytes, "declared")
-        return Need(
-            self._weights(target, self.on_load_bits),
-            kv,
-            request_kv.bytes,
-            self._overhead(target, total_bytes),
-            draft,
+        draft = sum(filter(None, draft_weights), draft_kv)
+        return Need(weights, kv, round(request_bytes), self._overhead(target, total_bytes), draft)
+
+    def _weights(self) -> list[Figure | None]:
+        own = Loading(
+            self.tensor_parallel, self.pipeline_parallel, self.value_bytes, self.on_load_bits, self.loads_mtp
         )
+        loadings = own, replace(own, on_load_bits=None, loads_mtp=False)
+        return [loading.weights(shape) for loading, shape in zip(loadings, self.shapes, strict=False)]
 
-    def _weights(self, shape: Shape, on_load_bits: float | None) -> Figure | None:
-        if (weights := shape.weights) is None:
-            return None
-        ranks = self.tensor_parallel * self.pipeline_parallel
-        if shape.is_quantized:
-            return Figure.estimated(weights.total_bytes / ranks, 0.02, 0.08)
-        size = (weights.total_bytes - weights.float32_bytes / 2) * self.value_bytes / 2
-        if on_load_bits is None:
-            return Figure.estimated(size / ranks, 0.01, 0.03)
-        tables = min(weights.embedding_bytes + weights.output_bytes, size)
-        converted = tables + (size - tables) * on_load_bits / 8 / self.value_bytes
-        # Depending on the card and the release, much of the unconverted size may stay allocated.
-        return Figure.estimated(converted / ranks, 0.02, size / max(converted, 1) - 1)
+    def _draft_kv(self, total_bytes: int) -> Figure:
+        return Figure.estimated(self._pool(self.shapes[1:], total_bytes).request_bytes, 0.005)
 
-    def _kv(self, shape: Shape, total_bytes: int) -> Figure:
+    def _pool(self, shapes: Sequence[Shape], total_bytes: int) -> Pool:
         assert self.context
         assert self.kv_value_bytes
-        size = 0.0
-        for layer, count in shape.distinct_layers:
-            tokens = self.context
-            if layer.window:
-                # Two batches can be in flight, and keep their blocks after the window has passed.
-                tokens = min(tokens, layer.window + 2 * self._batch_tokens(total_bytes) + self.block_tokens)
-            blocks = math.ceil(tokens / self.block_tokens)
-            # With fewer KV heads than ranks, each rank has a copy of one.
-            heads = max(layer.kv_heads // self.tensor_parallel, min(layer.kv_heads, 1))
-            size += (
-                count
-                * blocks
-                * self.block_tokens
-                * heads
-                * (layer.key_size + layer.value_size)
-                * self.kv_value_bytes
-            )
-            size += count * 2 * layer.state_values * self.value_bytes / self.tensor_parallel
-        # vLLM pads layers of different kinds to one page size.
-        below, above = (0.1, 0.25) if len(shape.distinct_layers) > 1 else (0.005, 0.005)
-        return Figure.estimated(size / self.pipeline_parallel, below, above)
+        layers = [pair for shape in shapes for pair in shape.distinct_layers]
+        if self.loads_mtp and (full := [layer for layer, _ in layers if layer.kv_heads and not layer.window]):
+            layers.append((full[0], max(shapes[0].mtp_layers, 1)))
+        paging = Paging(
+            self.context,
+            self.block_tokens,
+            self.batches_in_flight * self._batch_tokens(total_bytes),
+            self.tensor_parallel,
+            self.value_bytes,
+            self.kv_value_bytes,
+            self.state_copies,
+            self.draft_tokens,
+            self.is_on_large_blackwell,
+        )
+        return Pool(*(size / self.pipeline_parallel for size in paging.pool(layers)))
 
     def _overhead(self, shape: Shape, total_bytes: int) -> Figure:
-        sequences = self.sequences or (1024 if self._has_large_batch(total_bytes) else 256)
-        copies = TRITON_SAMPLER_COPIES if "triton-sampler" in self.features else SORTING_SAMPLER_COPIES
-        sampling = sequences * shape.vocabulary * 4 * copies
         per_token = (3 * shape.feed_forward / self.tensor_parallel + 6 * shape.width) * self.value_bytes
-        peak = max(sampling, self._batch_tokens(total_bytes) * per_token)
+        peak = max(self._sampling_bytes(shape, total_bytes), self._batch_tokens(total_bytes) * per_token)
         overhead = Figure.estimated(peak + 50 * MIB, 0.6) + Figure(high_bytes=400 * MIB)
         if self.tensor_parallel > 1:
-            # NCCL's buffers, which on large NVLink machines have been seen to take over 2 GiB.
-            overhead += Figure(350 * MIB, 100 * MIB, 3 * GIB if total_bytes >= LARGE_CARD_BYTES else GIB)
-        if shape.has_encoder:
-            overhead += Figure(GIB, 0, 4 * GIB)
+            # NCCL's buffers, which are largest where NVLink joins the cards.
+            is_large = self._has_large_batch(total_bytes)
+            overhead += (
+                Figure(1800 * MIB, 100 * MIB, 3 * GIB) if is_large else Figure(350 * MIB, 100 * MIB, GIB)
+            )
+        if shape.has_encoder and self.profiles_encoder:
+            overhead += Figure(400 * MIB, 0, 4 * GIB)
         if self.has_other_speculation:
             overhead += Figure(high_bytes=3 * GIB)
         return overhead + (self._graphs() if "graphs-inside-budget" in self.features else Figure())
+
+    def _sampling_bytes(self, shape: Shape, total_bytes: int) -> float:
+        generates = any(layer != Layer() for layer, _ in shape.distinct_layers)
+        copies = TRITON_SAMPLER_COPIES if "triton-sampler" in self.features else SORTING_SAMPLER_COPIES
+        return generates * self._sequences(total_bytes) * shape.vocabulary * 4 * copies
+
+    def _may_fail_to_warm_up(self, total_bytes: int) -> bool:
+        """Graphs that are captured after the cache is sized take the room that the profile kept for it."""
+        if not (self.shapes and self.has_graphs) or "graphs-inside-budget" in self.features:
+            return False
+        spare = (
+            total_bytes * (1 - self.fraction) - cuda_context_bytes(total_bytes) - self._graphs().high_bytes
+        )
+        return 0 < spare < self._sampling_bytes(self.shapes[0], total_bytes)
+
+    def _sequences(self, total_bytes: int) -> int:
+        return self.sequences or (1024 if self._has_large_batch(total_bytes) else 256)
 
     def _graphs(self) -> Figure:
         return Figure(450 * MIB, 50 * MIB, 1200 * MIB) if self.has_graphs else Figure()
@@ -239,7 +281,7 @@ class VllmSizing(Sizing):
 
 def sizing(workload: Workload) -> VllmSizing:
     """Read from the final arguments, so that flags in `args` count like keys."""
-    flags, features = Flags(workload.args), workload.release.features
+    flags, release, features = Flags(workload.args), workload.release, workload.release.features
     fixed_kv_bytes = _count(flags.value("--kv-cache-memory-bytes", "--kv-cache-memory"))
     is_extensible = (
         "extensible-kv-cache" in features
@@ -252,7 +294,15 @@ def sizing(workload: Workload) -> VllmSizing:
     length = flags.value("--max-model-len")
     value_bytes = 4 if flags.value("--dtype") in ("float32", "float") else 2
     kv_type = (flags.value("--kv-cache-dtype") or "auto").lower()
-    method = _draft_method(flags)
+    if kv_type == "auto" and shapes and shapes[0].declares_fp8_cache:
+        kv_type = "fp8"
+    speculation = drafts.given(flags)
+    method = None if speculation is None else str(speculation.get("method", "auto"))
+    tokens, loads_mtp = (speculation or {}).get("num_speculative_tokens"), (method or "").endswith("mtp")
+    caches_prefixes = flags.find("--enable-prefix-caching") or not (
+        flags.find("--no-enable-prefix-caching") or releases.is_before(release, HYBRID_PREFIX_CACHE_SINCE)
+    )
+    has_graphs = not flags.find("--enforce-eager")
     return VllmSizing(
         context=_count(length) or trained_context,
         trained_context=trained_context,
@@ -271,23 +321,22 @@ def sizing(workload: Workload) -> VllmSizing:
         block_tokens=_count(flags.value("--block-size")) or (64 if "large-blocks" in features else 16),
         sequences=_count(flags.value("--max-num-seqs")),
         batch_tokens=_count(flags.value("--max-num-batched-tokens")),
-        has_graphs=not flags.find("--enforce-eager"),
-        is_on_a100=any("a100" in name.lower() for name in workload.gpu_names),
+        has_graphs=has_graphs,
+        # A Radeon that shares the host's memory has been seen to get an A100's small batch too.
+        is_on_a100=any(re.search("a100|radeon", name.lower()) for name in workload.gpu_names),
         shrinks_context=length in ("-1", "auto"),
         may_exceed_trained=bool(flags.find("--hf-overrides", "--rope-scaling"))
         or "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in workload.env,
         has_other_speculation=len(shapes) < 2 and not (method or "ngram").startswith(("ngram", "suffix")),
         has_draft_head=method not in (None, "draft_model"),
+        loads_mtp=loads_mtp and len(shapes) < 2,
+        draft_tokens=(_count(str(tokens)) or 1) if method else 0,
+        batches_in_flight=1 if releases.is_before(release, TWO_BATCHES_SINCE) else 2,
+        state_copies=2 if caches_prefixes else 1,
+        needs_a_state_per_slot=has_graphs and not releases.is_before(release, STATE_CHECK_SINCE),
+        profiles_encoder=not flags.find("--skip-mm-profiling", "--language-model-only"),
+        is_on_large_blackwell=any(re.search(r"\bG?B[23]00", name) for name in workload.gpu_names),
     )
-
-
-def _draft_method(flags: Flags) -> str | None:
-    if (flag := flags.find("--speculative-config", "-sc")) is None:
-        return None
-    try:
-        return str(json.loads(flag.value or "")["method"])
-    except (ValueError, LookupError, TypeError):
-        return "auto"
 
 
 def _count(text: str | None) -> int | None:

@@ -78,6 +78,12 @@ def of_image(version: str, flags: Collection[str]) -> Release:
     return Release(shown, features)
 
 
+def is_before(release: Release, number: Number) -> bool:
+    """For what only the plan needs to know. A release that isn't known counts as the newest."""
+    found = _VERSION.match(release.version or "")
+    return bool(found and _number(found) < number)
+
+
 def is_misnumbered(version: str) -> bool:
     found = _VERSION.match(version)
     return bool(found and "dev" in version and _number(found) < OLDEST_BELIEVABLE_NIGHTLY)

@@ -1,0 +1,313 @@
+# Starts of vLLM with recent architectures, as their owners published them. `source` credits each.
+#
+# A model has those fields of its public config.json that bear on memory, with long lists folded up.
+# Where a report names no card or release, it is inferred from the figures. Sizes are GiB a GPU.
+models:
+  qwen3.6-27b-fp8:
+    bytes: 30866866928
+    config: {model_type: qwen3_5, tie_word_embeddings: false, text_config: {dtype: bfloat16,
+      full_attention_interval: 4, head_dim: 256, hidden_size: 5120, intermediate_size: 17408,
+      layer_types: {repeat: [linear_attention, linear_attention, linear_attention, full_attention],
+      times: 16}, linear_conv_kernel_dim: 4, linear_key_head_dim: 128, linear_num_key_heads: 16,
+      linear_num_value_heads: 48, linear_value_head_dim: 128, max_position_embeddings: 262144,
+      model_type: qwen3_5_text, mtp_num_hidden_layers: 1, num_attention_heads: 24, num_hidden_layers: 64,
+      num_key_value_heads: 4, vocab_size: 248320, mamba_ssm_dtype: float32}, vision_config: {},
+      quantization_config: {quant_method: fp8}}
+  qwen3.8-27b:
+    bytes: 55563006776
+    config: {model_type: qwen3_5, tie_word_embeddings: false, text_config: {dtype: bfloat16,
+      full_attention_interval: 4, head_dim: 256, hidden_size: 5120, intermediate_size: 17408,
+      layer_types: {repeat: [linear_attention, linear_attention, linear_attention, full_attention],
+      times: 16}, linear_conv_kernel_dim: 4, linear_key_head_dim: 128, linear_num_key_heads: 16,
+      linear_num_value_heads: 48, linear_value_head_dim: 128, max_position_embeddings: 262144,
+      model_type: qwen3_5_text, mtp_num_hidden_layers: 1, num_attention_heads: 24, num_hidden_layers: 64,
+      num_key_value_heads: 4, vocab_size: 248320, mamba_ssm_dtype: float32}, vision_config: {}}
+  qwen3.8-27b-dflash-draft:
+    bytes: 3848817896
+    config: {model_type: qwen3, dtype: bfloat16, is_causal: false, dflash_config: {block_size: 8,
+      target_layer_ids: [5, 19, 33, 47, 61]}, num_hidden_layers: 5, hidden_size: 5120,
+      intermediate_size: 17408, num_attention_heads: 32, num_key_value_heads: 8, head_dim: 128,
+      layer_types: [sliding_attention, sliding_attention, sliding_attention, sliding_attention,
+      sliding_attention], sliding_window: 2048, use_sliding_window: true, max_position_embeddings: 262144,
+      vocab_size: 248320}
+  gemma4-31b:
+    bytes: 62545461248
+    config: {dtype: bfloat16, model_type: gemma4, tie_word_embeddings: true,
+      text_config: {attention_k_eq_v: true, dtype: bfloat16, global_head_dim: 512, head_dim: 256,
+      hidden_size: 5376, intermediate_size: 21504, layer_types: {repeat: [sliding_attention,
+      sliding_attention, sliding_attention, sliding_attention, sliding_attention, full_attention], times: 10},
+      max_position_embeddings: 262144, model_type: gemma4_text, num_attention_heads: 32,
+      num_global_key_value_heads: 4, num_hidden_layers: 60, num_key_value_heads: 16, num_kv_shared_layers: 0,
+      sliding_window: 1024, tie_word_embeddings: true, vocab_size: 262144}, vision_config: {}}
+  glm-5.2-nvfp4:
+    bytes: 464822835609
+    config: {dtype: bfloat16, head_dim: 192, hidden_size: 6144, index_head_dim: 128, index_topk: 2048,
+      indexer_types: {first: [full, full], repeat: [full, shared, shared, shared], times: 19},
+      intermediate_size: 12288, kv_lora_rank: 512, layer_types: {repeat: [deepseek_sparse_attention],
+      times: 78}, max_position_embeddings: 1048576, model_type: glm_moe_dsa, num_attention_heads: 64,
+      num_hidden_layers: 78, num_key_value_heads: 64, num_nextn_predict_layers: 1, qk_rope_head_dim: 64,
+      tie_word_embeddings: false, v_head_dim: 256, vocab_size: 154880,
+      quantization_config: {quant_algo: NVFP4, kv_cache_scheme: {dynamic: false, num_bits: 8, type: float},
+      quant_method: modelopt}}
+  glm-5.3-fp8:
+    bytes: 755645808640
+    config: {dtype: bfloat16, head_dim: 192, hidden_size: 6144, index_head_dim: 128, index_topk: 2048,
+      indexer_types: {first: [full, full], repeat: [full, shared, shared, shared], times: 19},
+      intermediate_size: 12288, kv_lora_rank: 512, max_position_embeddings: 1048576, model_type: glm_moe_dsa,
+      num_attention_heads: 64, num_hidden_layers: 78, num_key_value_heads: 64, num_nextn_predict_layers: 1,
+      qk_rope_head_dim: 64, tie_word_embeddings: false, v_head_dim: 256, vocab_size: 154880,
+      quantization_config: {quant_method: fp8}}
+  deepseek-v4-flash:
+    bytes: 159622459555
+    config: {expert_dtype: fp4, head_dim: 512, hidden_size: 4096, index_head_dim: 128, index_topk: 512,
+      max_position_embeddings: 1048576, model_type: deepseek_v4, num_attention_heads: 64,
+      num_hidden_layers: 43, num_key_value_heads: 1, num_nextn_predict_layers: 1, qk_rope_head_dim: 64,
+      sliding_window: 128, tie_word_embeddings: false, torch_dtype: bfloat16, vocab_size: 129280,
+      compress_ratios: {first: [0, 0], repeat: [4, 128], times: 20, last: [4, 0]},
+      quantization_config: {quant_method: fp8}}
+  qwen3.6-35b-nvfp4:
+    bytes: 25039659335
+    config: {dtype: bfloat16, model_type: qwen3_5_moe, tie_word_embeddings: false,
+      text_config: {dtype: bfloat16, full_attention_interval: 4, head_dim: 256, hidden_size: 2048,
+      layer_types: {repeat: [linear_attention, linear_attention, linear_attention, full_attention],
+      times: 10}, linear_conv_kernel_dim: 4, linear_key_head_dim: 128, linear_num_key_heads: 16,
+      linear_num_value_heads: 32, linear_value_head_dim: 128, mamba_ssm_dtype: float32,
+      max_position_embeddings: 262144, model_type: qwen3_5_moe_text, mtp_num_hidden_layers: 1,
+      num_attention_heads: 16, num_hidden_layers: 40, num_key_value_heads: 2, tie_word_embeddings: false,
+      vocab_size: 248320}, vision_config: {}, quantization_config: {quant_method: compressed-tensors}}
+  gpt-oss-120b:
+    bytes: 65248815744
+    config: {head_dim: 64, hidden_size: 2880, intermediate_size: 2880,
+      layer_types: {repeat: [sliding_attention, full_attention], times: 18}, max_position_embeddings: 131072,
+      model_type: gpt_oss, num_attention_heads: 64, num_hidden_layers: 36, num_key_value_heads: 8,
+      num_local_experts: 128, sliding_window: 128, tie_word_embeddings: false, vocab_size: 201088,
+      quantization_config: {quant_method: mxfp4}}
+  gemma4-26b:
+    bytes: 51614769479
+    config: {dtype: bfloat16, model_type: gemma4, tie_word_embeddings: true,
+      text_config: {attention_k_eq_v: true, dtype: bfloat16, global_head_dim: 512, head_dim: 256,
+      hidden_size: 2816, intermediate_size: 2112, layer_types: {repeat: [sliding_attention, sliding_attention,
+      sliding_attention, sliding_attention, sliding_attention, full_attention], times: 5},
+      max_position_embeddings: 262144, model_type: gemma4_text, num_attention_heads: 16,
+      num_global_key_value_heads: 2, num_hidden_layers: 30, num_key_value_heads: 8, num_kv_shared_layers: 0,
+      sliding_window: 1024, tie_word_embeddings: true, vocab_size: 262144}, vision_config: {}}
+  llama-3.1-8b:
+    bytes: 16063177687
+    config: {hidden_size: 4096, intermediate_size: 14336, max_position_embeddings: 131072, model_type: llama,
+      num_attention_heads: 32, num_hidden_layers: 32, num_key_value_heads: 8, tie_word_embeddings: false,
+      torch_dtype: bfloat16, vocab_size: 128256}
+  gpt-oss-20b:
+    bytes: 13761264768
+    config: {head_dim: 64, hidden_size: 2880, intermediate_size: 2880,
+      layer_types: {repeat: [sliding_attention, full_attention], times: 12}, max_position_embeddings: 131072,
+      model_type: gpt_oss, num_attention_heads: 64, num_hidden_layers: 24, num_key_value_heads: 8,
+      num_local_experts: 32, sliding_window: 128, tie_word_embeddings: false, vocab_size: 201088,
+      quantization_config: {quant_method: mxfp4}}
+  gemma4-31b-nvfp4:
+    bytes: 32631014031
+    config: {dtype: bfloat16, model_type: gemma4, tie_word_embeddings: true,
+      text_config: {attention_k_eq_v: true, dtype: bfloat16, global_head_dim: 512, head_dim: 256,
+      hidden_size: 5376, intermediate_size: 21504, layer_types: {repeat: [sliding_attention,
+      sliding_attention, sliding_attention, sliding_attention, sliding_attention, full_attention], times: 10},
+      max_position_embeddings: 262144, model_type: gemma4_text, num_attention_heads: 32,
+      num_global_key_value_heads: 4, num_hidden_layers: 60, num_key_value_heads: 16, num_kv_shared_layers: 0,
+      sliding_window: 1024, tie_word_embeddings: true, vocab_size: 262144}, vision_config: {},
+      quantization_config: {quant_algo: NVFP4, kv_cache_scheme: {dynamic: false, num_bits: 8, type: float},
+      quant_method: modelopt}}
+    hf_quant_config: {quantization: {quant_algo: NVFP4, kv_cache_quant_algo: FP8}}
+  gemma4-e4b:
+    bytes: 15988015759
+    config: {model_type: gemma4, dtype: bfloat16, tie_word_embeddings: true,
+      text_config: {model_type: gemma4_text, num_hidden_layers: 42, hidden_size: 2560,
+      intermediate_size: 10240, num_attention_heads: 8, num_key_value_heads: 2, head_dim: 256,
+      global_head_dim: 512, attention_k_eq_v: false, num_kv_shared_layers: 18, sliding_window: 512,
+      layer_types: {repeat: [sliding_attention, sliding_attention, sliding_attention, sliding_attention,
+      sliding_attention, full_attention], times: 7}, vocab_size: 262144, max_position_embeddings: 131072,
+      tie_word_embeddings: true}, vision_config: {}, audio_config: {}}
+  minimax-m3:
+    bytes: 242751551569
+    config: {model_type: minimax_m3_vl, torch_dtype: bfloat16, text_config: {dtype: bfloat16,
+      hidden_size: 6144, intermediate_size: 3072, num_hidden_layers: 60, num_attention_heads: 64,
+      num_key_value_heads: 4, head_dim: 128, vocab_size: 200064, max_position_embeddings: 1048576,
+      tie_word_embeddings: false, num_local_experts: 128,
+      sparse_attention_config: {sparse_attention_freq: {first: [0, 0, 0], repeat: [1], times: 57},
+      sparse_block_size: 128, sparse_index_dim: 128, sparse_init_block: 0, sparse_local_block: 1,
+      sparse_num_index_heads: 4, sparse_score_type: max, sparse_topk_blocks: 16, use_sparse_attention: true}},
+      vision_config: {}, quantization_config: {quant_method: compressed-tensors}}
+  bge-base:
+    bytes: 437928960
+    config: {model_type: bert, torch_dtype: float32, num_hidden_layers: 12, hidden_size: 768,
+      intermediate_size: 3072, num_attention_heads: 12, vocab_size: 30522, max_position_embeddings: 512,
+      type_vocab_size: 2}
+  nemotron-3-nano:
+    bytes: 19338090250
+    config: {conv_kernel: 4, expand: 2, head_dim: 128, hidden_size: 2688,
+      hybrid_override_pattern: MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME, intermediate_size: 1856,
+      mamba_head_dim: 64, mamba_num_heads: 64, mamba_ssm_cache_dtype: float32,
+      max_position_embeddings: 262144, model_type: nemotron_h, n_groups: 8, num_attention_heads: 32,
+      num_hidden_layers: 52, num_key_value_heads: 2, ssm_state_size: 128, tie_word_embeddings: false,
+      torch_dtype: bfloat16, vocab_size: 131072}
+    hf_quant_config: {quantization: {quant_algo: NVFP4, kv_cache_quant_algo: FP8, group_size: 16}}
+starts:
+  - name: qwen3.6-27b-fp8-state-blocks
+    source: vllm-project/recipes 551
+    model: qwen3.6-27b-fp8
+    vllm: 0.23.0
+    card: {name: NVIDIA H100 80GB HBM3, memory: 79.18 GiB}
+    profile: {gpu_memory: 0.95}
+    logged: {started: false}
+  - name: qwen3.8-27b-mtp
+    source: AIwork4me/Qwen3.8-27B-ROCm, docs/results/matrix-714
+    model: qwen3.8-27b
+    vllm: 0.27.1
+    card: {name: Radeon 8060S, memory: 80 GiB}
+    profile: {context: 262144, gpu_memory: 0.92, args: '--skip-mm-profiling --speculative-config ''{"method":"mtp","num_speculative_tokens":1}'''}
+    logged: {started: true, weights_gib: 51.89, request_kv_gib: 17.46, available_gib: 18.59}
+  - name: qwen3.8-27b-no-draft
+    source: AIwork4me/Qwen3.8-27B-ROCm, docs/results/matrix-714
+    model: qwen3.8-27b
+    vllm: 0.27.1
+    card: {name: Radeon 8060S, memory: 80 GiB}
+    profile: {context: 262144, gpu_memory: 0.92, args: --skip-mm-profiling}
+    logged: {started: true, weights_gib: 51.1, request_kv_gib: 16.36, available_gib: 19.57}
+  - name: qwen3.8-27b-dflash
+    source: AIwork4me/Qwen3.8-27B-ROCm, docs/results/rocm-7.14/dflash2-validation.md
+    model: qwen3.8-27b
+    draft: qwen3.8-27b-dflash-draft
+    vllm: 0.27.1
+    card: {name: Radeon 8060S, memory: 80 GiB}
+    profile: {context: 262144, gpu_memory: 0.92, volumes: ['./d:/draft:ro'], args: '--skip-mm-profiling --speculative-config ''{"method":"dflash","model":"/draft","num_speculative_tokens":7}'''}
+    logged: {started: false, weights_gib: 54.84, request_kv_gib: 21.63, available_gib: 15.46}
+  - name: gemma4-31b
+    source: a published log of vLLM 0.23.0 on Kaggle, 4 August 2026 (repository not known)
+    model: gemma4-31b
+    vllm: 0.23.0
+    card: {name: NVIDIA RTX PRO 6000 Blackwell, memory: 94.97 GiB}
+    profile: {context: 32768, gpu_memory: 0.94, slots: 20}
+    logged: {started: true, weights_gib: 58.99, request_kv_gib: 9.54, available_gib: 28.41}
+  - name: glm-5.2-nvfp4
+    source: a published log of vLLM 0.26.0, 20 August 2026 (repository not known)
+    model: glm-5.2-nvfp4
+    vllm: 0.26.0
+    card: {name: NVIDIA GB200, memory: 184 GiB, count: 4}
+    profile: {context: 819200, tensor_parallel: 4, args: --enable-expert-parallel --max-num-batched-tokens 8192}
+    logged: {started: true, weights_gib: 106.69, request_kv_gib: 36.39, available_gib: 50.62}
+  - name: glm-5.3-fp8-too-long
+    source: vllm-project/recipes 893
+    model: glm-5.3-fp8
+    vllm: 0.28.0
+    card: {name: NVIDIA H200, memory: 139.8 GiB, count: 8}
+    profile: {tensor_parallel: 8, kv_cache_dtype: fp8}
+    logged: {started: false, weights_gib: 94.46, request_kv_gib: 52.68, available_gib: 25.94}
+  - name: deepseek-v4-flash
+    source: uv-xiao/pto-cu, its notes on a vLLM smoke probe
+    model: deepseek-v4-flash
+    vllm: 0.23.0
+    card: {name: NVIDIA H200 NVL, memory: 139.8 GiB, count: 2}
+    profile: {context: 4096, tensor_parallel: 2, gpu_memory: 0.78, kv_cache_dtype: fp8, cuda_graphs: false}
+    logged: {started: true, weights_gib: 74.08, request_kv_gib: 1.45, available_gib: 32.08}
+  - name: qwen3.6-27b-fp8-mtp-2gpu
+    source: noonghunna/club-3090 594
+    model: qwen3.6-27b-fp8
+    vllm: 0.24.0
+    card: {name: NVIDIA GeForce RTX 3090, memory: 23.56 GiB, count: 2}
+    profile: {context: 262144, tensor_parallel: 2, slots: 2, kv_cache_dtype: fp8, args: '--max-num-batched-tokens 8192 --enable-prefix-caching --speculative-config ''{"method":"mtp","num_speculative_tokens":3}'''}
+    logged: {started: true, request_kv_gib: 4.65, available_gib: 5.33}
+  - name: qwen3.6-35b-nvfp4
+    source: a published log of vLLM 0.20.0 on a DGX Spark, 3 May 2026 (repository not known)
+    model: qwen3.6-35b-nvfp4
+    vllm: 0.20.0
+    card: {name: NVIDIA GB10, memory: 121.6 GiB}
+    profile: {context: 65536, gpu_memory: 0.9, slots: 1, kv_cache_dtype: fp8_e4m3, args: --max-num-batched-tokens 8192 --enable-prefix-caching}
+    logged: {started: true, weights_gib: 21.86, request_kv_gib: 0.76, available_gib: 82.42}
+  - name: gpt-oss-120b-h100
+    source: vllm-project/vllm 23278
+    model: gpt-oss-120b
+    vllm: 0.10.1
+    card: {name: NVIDIA H100 80GB HBM3, memory: 79.18 GiB}
+    profile: {}
+    logged: {started: false, weights_gib: 65.97, request_kv_gib: 4.79, available_gib: -2.14}
+  - name: gpt-oss-120b-2gpu
+    source: dhayanesh/gpt-oss-120b-runai-f8e8m0-hotfix, its load benchmark
+    model: gpt-oss-120b
+    vllm: 0.12.0
+    card: {name: NVIDIA A100 80GB, memory: 79.25 GiB, count: 2}
+    profile: {context: 4096, tensor_parallel: 2, gpu_memory: 0.92}
+    logged: {started: true, weights_gib: 34.38}
+  - name: gemma4-26b-bf16-a100
+    source: myoceane.fr/index.php/ai-vllm-a100-gemma-4
+    model: gemma4-26b
+    vllm: 0.19.0
+    card: {name: NVIDIA A100 80GB, memory: 79.25 GiB}
+    profile: {context: 131072, gpu_memory: 0.9, cuda_graphs: false}
+    logged: {started: true, weights_gib: 48.5}
+  - name: llama-3.1-8b-4gpu
+    source: llm-d-incubation/llm-d-planner 205
+    model: llama-3.1-8b
+    vllm: 0.19.0
+    card: {name: NVIDIA H100 80GB HBM3, memory: 79.19 GiB, count: 4}
+    profile: {context: 8192, gpu_memory: 0.95, tensor_parallel: 4, args: --no-enable-prefix-caching}
+    logged: {started: true, weights_gib: 3.77, request_kv_gib: 0.25, available_gib: 67.44}
+  - name: llama-3.1-8b-pipeline
+    source: llm-d-incubation/llm-d-planner 205
+    model: llama-3.1-8b
+    vllm: 0.19.0
+    card: {name: NVIDIA H100 80GB HBM3, memory: 79.19 GiB, count: 4}
+    profile: {context: 8192, gpu_memory: 0.95, gpus: [0, 1, 2, 3], args: --no-enable-prefix-caching --pipeline-parallel-size 4}
+    logged: {started: true, weights_gib: 4.26, request_kv_gib: 0.2533, available_gib: 69.8}
+  - name: gpt-oss-20b-2gpu
+    source: llm-d-incubation/llm-d-planner 205
+    model: gpt-oss-20b
+    vllm: 0.19.0
+    card: {name: NVIDIA H100 80GB HBM3, memory: 79.19 GiB, count: 2}
+    profile: {context: 8192, gpu_memory: 0.9, tensor_parallel: 2, args: --no-enable-prefix-caching}
+    logged: {started: true, weights_gib: 7.01, request_kv_gib: 0.1877, available_gib: 59.32}
+  - name: gemma4-31b-nvfp4-too-big
+    source: vllm-project/vllm 40291
+    model: gemma4-31b-nvfp4
+    vllm: 0.19.1
+    card: {name: NVIDIA GeForce RTX 5090, memory: 31.35 GiB}
+    profile: {}
+    logged: {started: false}
+  - name: gemma4-31b-nvfp4-declared-cache
+    source: robotmunki.com/pages/vllm-startup-log-annotated.html
+    model: gemma4-31b-nvfp4
+    vllm: 0.21.0
+    card: {name: NVIDIA GB10, memory: 121.6 GiB}
+    profile: {args: --max-num-batched-tokens 4096}
+    logged: {started: true, weights_gib: 31.18}
+  - name: gemma4-e4b
+    source: a published log of vLLM 0.22.1, 7 June 2026 (repository not known)
+    model: gemma4-e4b
+    vllm: 0.22.1
+    card: {name: NVIDIA 24 GB card, memory: 23.55 GiB}
+    profile: {context: 32768, gpu_memory: 0.9}
+    logged: {started: true, weights_gib: 15.18, request_kv_gib: 0.599, available_gib: 4.1}
+  - name: minimax-m3
+    source: a published log of a vLLM 0.23.1 nightly, 8 July 2026 (repository not known)
+    model: minimax-m3
+    vllm: 0.24.0
+    card: {name: NVIDIA B200, memory: 178.35 GiB, count: 2}
+    profile: {context: 8192, tensor_parallel: 2, gpu_memory: 0.8, slots: 128, args: --max-num-batched-tokens 32768 --no-enable-prefix-caching}
+    logged: {started: true, request_kv_gib: 0.58, available_gib: 16.81}
+  - name: bge-base-embedder
+    source: Drolsey/syslab-server, its notes on embedding models
+    model: bge-base
+    vllm: 0.28.0
+    card: {name: NVIDIA 32 GB card, memory: 31.4 GiB}
+    profile: {gpu_memory: 0.15, probe: embedding}
+    logged: {started: true, weights_gib: 0.21}
+  - name: nemotron-3-nano-declared-cache
+    source: vllm-project/vllm 34728
+    model: nemotron-3-nano
+    vllm: 0.16.0
+    card: {name: NVIDIA B200, memory: 178.35 GiB}
+    profile: {cuda_graphs: false}
+    logged: {request_kv_gib: 0.8}
+  - name: gpt-oss-20b-sampler
+    source: llm-d-incubation/llm-d-planner 205
+    model: gpt-oss-20b
+    vllm: 0.19.0
+    card: {name: NVIDIA H100 80GB HBM3, memory: 79.19 GiB}
+    profile: {context: 8192, gpu_memory: 0.95, args: --no-enable-prefix-caching}
+    logged: {started: false}
