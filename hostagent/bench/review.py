@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from statistics import median
+from typing import NamedTuple
 
 from hostagent.bench.results import Point, Result
 from hostagent.findings import Finding
@@ -14,9 +15,16 @@ LONG_PROMPT = 4096
 FLAT_GROWTH = 1.2
 
 
+class Cliff(NamedTuple):
+    context: int
+    """The longest that was measured below it."""
+    finding: Finding
+
+
 def review(result: Result) -> list[Finding]:
     points = sorted(result.points, key=lambda point: point.context)
-    return list(dict.fromkeys([*result.findings, *_validity(result), *_cliff(points), *_too_fast(points)]))
+    cliffs = [found.finding] if (found := cliff(points)) else []
+    return list(dict.fromkeys([*result.findings, *_validity(result), *cliffs, *_too_fast(points)]))
 
 
 def _validity(result: Result) -> Iterator[Finding]:
@@ -33,8 +41,8 @@ def _validity(result: Result) -> Iterator[Finding]:
         yield Finding("run-incomplete", message, "Give it more time, or fewer contexts.", "warning")
 
 
-def _cliff(points: Sequence[Point]) -> Iterator[Finding]:
-    for short, long in itertools.pairwise(points):
+def cliff(points: Sequence[Point]) -> Cliff | None:
+    for short, long in itertools.pairwise(sorted(points, key=lambda point: point.context)):
         growth = long.context / short.context
         if (
             short.ttft_s
@@ -54,8 +62,9 @@ def _cliff(points: Sequence[Point]) -> Iterator[Finding]:
         else:
             continue
         message = f"Between {short.context:,} and {long.context:,} tokens, {change}."
-        yield Finding("latency-cliff", message, f"Set context to {short.context} or less.", "warning")
-        return
+        fix = f"Set context to {short.context} or less."
+        return Cliff(short.context, Finding("latency-cliff", message, fix, "warning"))
+    return None
 
 
 def _too_fast(points: Sequence[Point]) -> Iterator[Finding]:

@@ -16,6 +16,7 @@ from hostagent.cli import (
     quality,
     reports,
     starting,
+    tuning,
     upgrades,
 )
 from hostagent.cli.session import Session, command
@@ -102,6 +103,7 @@ for each in (
     *bench.COMMANDS,
     *quality.COMMANDS,
     *upgrades.COMMANDS,
+    *tuning.COMMANDS,
     *starting.COMMANDS,
     *keys.COMMANDS,
     *exports.COMMANDS,

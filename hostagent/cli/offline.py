@@ -5,15 +5,18 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from hostagent import quadlet, revision
+from hostagent.config.folder import Configuration
+from hostagent.config.host import Host, require_group
 from hostagent.exits import Exit
 from hostagent.exporting import endpoints as exported_endpoints
 from hostagent.exporting.kserve import Placement, export
-from hostagent.findings import Finding, Invalid
+from hostagent.findings import Finding, Invalid, Refused, Unknown
 from hostagent.host import saved_log
 from hostagent.locations import Locations
 from hostagent.memory.cards import Reading
-from hostagent.planning import report
+from hostagent.planning import offers, report
 from hostagent.planning.planner import Planner
+from hostagent.planning.proposal import Proposer, Wish, parsed
 from hostagent.planning.shapes import Shapes, default_hub
 from hostagent.runtimes import RUNTIMES, diagnosis, load_configuration
 
@@ -51,6 +54,32 @@ def plan(folder: Path, only: str | None, is_declared: bool) -> dict[str, Any]:
     return report.plan(
         Planner(host, reading, Shapes(lambda: default_hub(host.hub_cache))), configuration, revision_of, only
     )
+
+
+def new(folder: Path, wish: Wish, is_declared: bool) -> tuple[str, list[Finding]]:
+    """A profile that has passed the plan, with what the plan says of it."""
+    configuration = (
+        load_configuration(folder) if folder.exists() else Configuration(folder, Host(), {}, frozenset(), ())
+    )
+    host, reading = configuration.valid_host(), Reading() if is_declared else _read_gpus()
+    require_group(wish.group, host.group_names)
+    planner = Planner(host, reading, shapes := Shapes(lambda: default_hub(host.hub_cache)))
+    text = Proposer(configuration, planner, wish, *offers.find(wish.model, shapes)).text()
+    profiles = {**configuration.profiles, wish.name: parsed(folder, wish.name, text)}
+    whole = replace(configuration, profiles=profiles, broken=configuration.broken - {wish.name})
+    result = report.plan(
+        planner,
+        whole,
+        lambda name: revision.build(name, whole.profile(name), host, lambda: reading),
+        wish.name,
+    )
+    findings = [Finding(**finding) for finding in result["findings"]]
+    if result["fits"] is False:
+        raise Refused(*findings)
+    if result["fits"] is None:
+        message = "What another group takes of the GPU isn't known, so no room can be left for it."
+        raise Unknown(*findings, Finding("claim-unknown", message, "Declare its gpu_memory."))
+    return text, findings
 
 
 def endpoints(folder: Path) -> dict[str, Any]:

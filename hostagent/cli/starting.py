@@ -1,4 +1,4 @@
-"""Commands for getting in: a first configuration, an import, and a look at the host."""
+"""Commands for getting in: a first configuration, a new or imported profile, and a look at the host."""
 
 import time
 from dataclasses import asdict, replace
@@ -27,11 +27,61 @@ def init(session: Session, example: str | None) -> None:
 
     def show(result: Json) -> None:
         text.show_findings(findings, to_errors=True)
-        _show_written(result["written"], "hostagent switch" if example else "hostagent import --save SCRIPT")
+        _show_written(
+            result["written"],
+            "hostagent switch"
+            if example
+            else "hostagent new --save MODEL, or hostagent import --save SCRIPT",
+        )
 
     session.finish(
         {"written": first_steps.write_new(session.locations.config, files), "findings": findings}, show
     )
+
+
+@command(is_local=True)
+@click.argument("model")
+@click.option("--context", metavar="TOKENS", help="Such as 32k.  [default: the longest that fits]")
+@click.option(
+    "--group", metavar="GROUP", default="main", show_default=True, help="The group whose port it uses."
+)
+@click.option("--name", metavar="PROFILE", help="The profile's name.  [default: the model's]")
+@click.option("--declared", is_flag=True, help="Write it for the gpus of host.yaml, not this machine's.")
+@click.option("--save", is_flag=True, help="Also write it to the configuration. It never overwrites.")
+def new(
+    session: Session,
+    model: str,
+    context: str | None,
+    group: str,
+    name: str | None,
+    declared: bool,
+    save: bool,
+) -> None:
+    """Write a profile for MODEL that fits this host's GPUs, from the model's headers alone.
+
+    MODEL is a repository on the hub, a folder or a GGUF file. Exits with 3 if nothing fits.
+    """
+    from hostagent.cli import offline
+    from hostagent.importing import first_steps
+    from hostagent.planning.proposal import Wish
+
+    wish, folder = Wish.of(model, name, group, context), session.locations.config
+    profile, findings = offline.new(folder, wish, declared)
+    written = first_steps.write_new(folder, {f"{wish.name}.yaml": profile}) if save else []
+
+    def show(result: Json) -> None:
+        click.echo(profile, nl=False)
+        text.show_findings(result["findings"], to_errors=True)
+        if written:
+            _show_written(written, f"hostagent switch {wish.name}")
+
+    result = {
+        "name": wish.name,
+        "profile": profile,
+        "findings": list(map(asdict, findings)),
+        "written": written,
+    }
+    session.finish(result, show)
 
 
 @command("import", is_local=True)
@@ -206,4 +256,4 @@ def _show_checks(result: Json) -> None:
         )
 
 
-COMMANDS = (init, import_, doctor)
+COMMANDS = (init, new, import_, doctor)

@@ -79,7 +79,7 @@ def prune(session: Session, yes: bool, wait: bool) -> None:
 
 
 def _upgrade_to(session: Session, image_or_tag: str, request: Json) -> Json:
-    from hostagent.config import image_line
+    from hostagent.config import editing, image_line
     from hostagent.runtimes import load_configuration
 
     if session.hosts:
@@ -88,12 +88,12 @@ def _upgrade_to(session: Session, image_or_tag: str, request: Json) -> Json:
     present = load_configuration(session.locations.config).profile(name).image
     image, file = (
         image_line.meant_by(image_or_tag, present),
-        image_line.file_of(session.locations.config, name),
+        editing.file_of(session.locations.config, name),
     )
     with image_line.noted(file, image) as note:
         result = follow(session.client, "upgrade", {**request, "profile": name, "note": note}, "moved")
     if result.get("outcome") in ("done", "unchanged") and image != present:
-        image_line.write(file, image)
+        editing.write(file, {"image": image})
         text.say(f"{file} now names {image}.")
     return result
 

@@ -6,7 +6,7 @@ Scalars stay text, so `no`, `1.10` and `010` reach a server as they were typed.
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -46,12 +46,16 @@ class Document:
     values: dict[str, Value]
     lines: dict[Place, int]
     duplicates: tuple[Finding, ...]
+    origins: dict[Place, Path] = field(default_factory=dict)
+    """The file of each place that is inherited."""
 
     def finding(self, place: Place, code: str, message: str, fix: str) -> Finding:
         """An error at this place, or at the nearest enclosing place that the file has."""
         while place and place not in self.lines:
             place = place[:-1]
-        return Finding(code, message, fix, file=str(self.path), line=self.lines.get(place, 1))
+        return Finding(
+            code, message, fix, file=str(self.origins.get(place, self.path)), line=self.lines.get(place, 1)
+        )
 
 
 def read_bytes(path: Path) -> bytes:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from hostagent.config import document, values
 from hostagent.config.document import Place
 from hostagent.config.host import MAIN_GROUP, Host, require_group
+from hostagent.config.inheritance import with_ancestors
 from hostagent.config.names import ACTIVE, is_yaml
 from hostagent.config.profile import Profile
 from hostagent.config.settings import Settings, Validated, validate
@@ -105,9 +106,9 @@ def _load(folder: Path, review: Review) -> Configuration:
     profiles: dict[str, Profile] = {}
     containers: dict[str, str] = {}
     findings: list[Finding] = []
-    for name, paths in files.items():
+    for name in files:
         try:
-            profile = _load_profile(name, paths, review, host, containers)
+            profile = _load_profile(name, files, review, host, containers)
         except Invalid as error:
             findings += (replace(finding, profile=name) for finding in error.findings)
         else:
@@ -148,9 +149,13 @@ def _files_by_name(folder: Path) -> dict[str, list[Path]]:
 
 
 def _load_profile(
-    name: str, paths: list[Path], review: Review, host: Host | None, containers: dict[str, str]
+    name: str, files: dict[str, list[Path]], review: Review, host: Host | None, containers: dict[str, str]
 ) -> Profile:
-    file = _load_file(Profile, name, paths)
+    def load(name: str) -> Validated[Profile]:
+        return _load_file(Profile, name, files[name])
+
+    if "extends" in (file := load(name)).document.values:
+        file = validate(Profile, with_ancestors(file.document, files, lambda parent: load(parent).document))
     profile = file.settings
     mistakes = [*review(profile), *_clashes(name, profile, host, containers)] if profile else []
     if (findings := _findings(file, mistakes)) or not profile:

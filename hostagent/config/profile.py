@@ -176,6 +176,7 @@ class UpgradeSettings(Settings):
 
 class Profile(Settings):
     format: values.Format = values.FORMAT
+    extends: values.Text | None = None
     description: values.Text | None = None
     runtime: Annotated[str, scalar(_runtime)]
     image: Annotated[str, scalar(parse_image)]

@@ -183,19 +183,24 @@ class Hub:
                 repositories = [model.id for model in found]
             yield from weights.newest_of_family(reference.name, repositories)
 
-    def _list(self, repository: str, reference: ModelReference, weight_format: str | None) -> Listing:
+    def everything(self, repository: str, hub_revision: str | None = None) -> Listing:
         with _explained(repository):
-            commit = self._api.model_info(repository, revision=reference.hub_revision, timeout=TIMEOUT_S).sha
+            commit = self._api.model_info(repository, revision=hub_revision, timeout=TIMEOUT_S).sha
             # By its name, since a mirror may list only branches. If it has just moved, no download matches.
-            tree = self._api.list_repo_tree(repository, revision=reference.hub_revision, recursive=True)
-            files = {
-                item.path: HubFile(item.path, item.size, item.lfs.sha256 if item.lfs else None)
+            tree = self._api.list_repo_tree(repository, revision=hub_revision, recursive=True)
+            files = tuple(
+                HubFile(item.path, item.size, item.lfs.sha256 if item.lfs else None)
                 for item in tree
                 if isinstance(item, RepoFile)
-            }
+            )
+        return Listing(ModelReference(repository), repository, str(commit), files, "")
+
+    def _list(self, repository: str, reference: ModelReference, weight_format: str | None) -> Listing:
+        whole = self.everything(repository, reference.hub_revision)
+        files = {file.name: file for file in whole.files}
         selection = weights.select(files, replace(reference, name=repository), weight_format)
         chosen = tuple(files[name] for name in selection.names)
-        return Listing(reference, repository, str(commit), chosen, selection.entry, selection.projector)
+        return Listing(reference, repository, whole.commit, chosen, selection.entry, selection.projector)
 
     def _require_space(self, listing: Listing, missing: list[HubFile]) -> None:
         self._cache.mkdir(parents=True, exist_ok=True)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from hostagent.config.profile import ModelReference
@@ -38,6 +38,21 @@ def select(names: Iterable[str], reference: ModelReference, weight_format: str |
         message = f"{reference.name} has more than {MAX_FILES} files."
         raise Refused.of("model-too-many-files", message, "Name the model's own folder.")
     return selection
+
+
+def quantization_sizes(sizes: Mapping[str, int]) -> dict[str, int]:
+    """Those of a repository's GGUF models that their quantisation alone selects."""
+    models = {
+        split_parts(name)[0]
+        for name in sizes
+        if name.lower().endswith(".gguf") and not _COMPANION.search(name)
+    }
+    counts = Counter(map(_quantization, models))
+    return {
+        kind: sum(sizes.get(part, 0) for part in split_parts(name))
+        for name in sorted(models)
+        if (kind := _quantization(name)) and counts[kind] == 1
+    }
 
 
 def split_parts(name: str) -> list[str]:

@@ -15,7 +15,7 @@ LAYER_COUNT, HEADS = (
     ("num_hidden_layers", "n_layer", "num_layers", "n_layers"),
     ("num_attention_heads", "n_head", "n_heads"),
 )
-WIDTH = ("hidden_size", "n_embd", "d_model")
+WIDTH = ("hidden_size", "n_embd", "d_model", "dim")
 # A sparse indexer's key is FP8, with one float32 scale.
 INDEX_SCALE_BYTES = 4
 

@@ -1,5 +1,6 @@
 """A Transformers checkpoint's shape, from `config.json`."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -18,7 +19,7 @@ MODEL_TYPES = {
     "granite", "granitemoe", "granitemoeshared", "granitemoehybrid", "bamba", "jamba", "nemotron_h",
     "deepseek_v2", "deepseek_v3", "kimi_k2", "glm4", "glm4_moe", "glm4_moe_lite", "minimax_m2", "llama4",
     "olmo", "olmo2", "olmo3", "olmoe", "starcoder2", "internlm2", "gpt_neox", "stablelm", "seed_oss",
-    "gemma4", "glm_moe_dsa", "deepseek_v32", "minimax_m3_vl", "bert", "roberta", "xlm-roberta",
+    "gemma4", "glm_moe_dsa", "deepseek_v32", "minimax_m3_vl",
 }  # fmt: skip
 # Gemma 3's multimodal checkpoints leave out what equals Transformers' defaults.
 DEFAULTS: dict[str, Settings] = {
@@ -53,6 +54,8 @@ def read(files: Mapping[str, Readable]) -> Shape:
             checkpoint.total_bytes, float32_bytes=_float32_bytes(checkpoint, settings)
         )
         shape = Shape.of_weights_alone(model_type, weights, cause)
+        with contextlib.suppress(NotUnderstood):
+            shape = replace(shape, trained_context=_trained_context(model_type, settings))
     return replace(
         shape,
         weights=weights,
@@ -88,7 +91,7 @@ def _shape(model_type: str, settings: Settings) -> Shape:
         vocabulary=dimension(settings, "vocab_size", "padded_vocab_size", default=0),
         trained_context=_trained_context(model_type, settings),
         weights=None,
-        is_familiar=is_familiar,
+        is_familiar=is_familiar or checkpoint_layers.is_encoder(model_type, settings),
         mtp_layers=checkpoint_layers.draft_layers(settings),
     )
 

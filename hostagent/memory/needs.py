@@ -111,6 +111,11 @@ class Sizing(ABC):
     def needs(self, totals: Sequence[int]) -> Sequence[Need] | None:
         """One for each GPU, given their sizes. None where the model's shape isn't known."""
 
+    @property
+    def layer_count(self) -> int:
+        """For a server that can leave some layers on the CPU."""
+        return 0
+
     def certain_bytes(self, gpu_count: int) -> int:
         """What the fullest GPU must hold at the least, even where the needs can't be told."""
         return 0

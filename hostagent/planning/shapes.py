@@ -44,6 +44,10 @@ class Shapes:
             self._from_hub[key] = _attempt(lambda: self._of_hub(*key))
         return self._from_hub[key]
 
+    def hub_files(self, repository: str) -> Mapping[str, Readable]:
+        assert self._hub
+        return self._hub().headers(self._hub().everything(repository))
+
     def _of_hub(self, reference: ModelReference, weight_format: str | None) -> Shape | Finding:
         if self._hub is None:
             return Finding(

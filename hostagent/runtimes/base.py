@@ -11,11 +11,13 @@ from hostagent.config.folder import Mistake
 from hostagent.config.profile import Draft, ModelReference, Profile
 from hostagent.config.values import Share
 from hostagent.findings import Finding, suggest
+from hostagent.memory.cards import Card
 from hostagent.memory.needs import Sizing, Unsized
 from hostagent.memory.shape import Shape
 from hostagent.memory.traits import Traits
 from hostagent.runtimes import secrecy
 from hostagent.runtimes.causes import Cause
+from hostagent.runtimes.choices import Choice, Knob, Offer, Situation
 from hostagent.runtimes.facts import Facts
 from hostagent.runtimes.flags import Arguments, Flags
 
@@ -24,7 +26,7 @@ CACHE_FOLDER = "/cache"
 StandbyMode = Literal["sleep", "freeze"]
 
 SHARED_KEYS = frozenset(
-    {"format", "description", "runtime", "image", "container", "group", "gpus", "gpu_memory"}
+    {"format", "extends", "description", "runtime", "image", "container", "group", "gpus", "gpu_memory"}
     | {"entrypoint", "args", "env", "secrets", "volumes", "network", "selinux_label", "shm_bytes"}
     | {"probe", "start_timeout_s", "upgrade", "podman_args", "on_request", "standby"}
 )
@@ -186,6 +188,14 @@ class Runtime(ABC):
 
     def sizing(self, workload: Workload) -> Sizing:
         return Unsized(declared=workload.declared)
+
+    def choices(self, offer: Offer, cards: Sequence[Card]) -> Iterator[list[Choice]]:
+        """For a new profile. Each list holds equally good ways to serve it, and the lists get worse."""
+        yield from ()
+
+    def knobs(self, profile: Profile, situation: Situation) -> Iterator[Knob]:
+        """What `tune` may change, beginning with what matters most."""
+        yield from ()
 
     def read_log(self, lines: Sequence[str]) -> Facts:
         return Facts()

@@ -183,3 +183,22 @@ class Fetched:
     name: str
     size_bytes: int
     links: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Tried:
+    changes: dict[str, str]
+    outcome: Literal["measured", "ruled-out", "failed", "spoils-answers"]
+    samples: tuple[float, ...] = ()
+    reason: str | None = None
+    duration_s: float = 0
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """A search that hasn't ended."""
+
+    key: str
+    """Its revision, its cards and its goal."""
+    answers: Fingerprint | None = None
+    tries: tuple[Tried, ...] = ()

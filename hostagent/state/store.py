@@ -25,6 +25,7 @@ from hostagent.state.records import (
     Start,
     Switch,
     TagMove,
+    Tuning,
     Upgraded,
 )
 
@@ -241,6 +242,12 @@ class Store:
 
     def set_pace(self, revision_id: str, pace: Pace) -> None:
         self._set_note("pace", revision_id, pace)
+
+    def tuning(self, profile: str) -> Tuning | None:
+        return self._note(Tuning, "tuning", profile)
+
+    def set_tuning(self, profile: str, tuning: Tuning | None) -> None:
+        self._set_note("tuning", profile, tuning)
 
     def last_upgrade(self) -> Upgraded | None:
         return self._note(Upgraded, "upgrade", "last")

@@ -9,7 +9,7 @@ dtype: bfloat16
 draft: {model: ibm-granite/granite-4.1-3b, tokens: 5}
 context: 128k
 tensor_parallel: 4
-gpu_memory: 0.94  # the owner gives none; this is the other profile's
+gpu_memory: 0.94  # the owner gives this for the FP8 profile
 cuda_graphs: false
 tool_parser: hermes
 args: [--disable-custom-all-reduce]  # the cards have no NVLink

@@ -19,6 +19,7 @@ from hostagent.agent.progress import Event, Progress, as_failure
 from hostagent.agent.rehearsal.running import rehearse
 from hostagent.agent.switch.operations import Operations, Request, RollbackRequest, SwitchRequest, report
 from hostagent.agent.switch.resolve import Resolver
+from hostagent.agent.tuning.operation import TuneRequest, tune
 from hostagent.agent.upgrade.operations import BenchRequest, QualityRequest, UpgradeRequest, Upgrades
 from hostagent.agent.watch import memory_check
 from hostagent.agent.workers import in_background
@@ -30,7 +31,7 @@ from hostagent.quadlet import unit_name
 from hostagent.revision import rebuild
 
 Action = Callable[[Any, str, Progress], Mapping[str, Any]]
-WITHOUT_DRY_RUN = ("pull", "bench", "quality", "cancel", "try")
+WITHOUT_DRY_RUN = ("pull", "bench", "quality", "cancel", "try", "tune")
 
 
 def control_server(listener: socket.socket, operations: Operations, on_change: Callable[[], None]) -> Server:
@@ -134,6 +135,7 @@ class _Changes:
             "bench": (BenchRequest, upgrades.bench),
             "quality": (QualityRequest, upgrades.quality),
             "upgrade": (UpgradeRequest, upgrades.upgrade),
+            "tune": (TuneRequest, functools.partial(tune, operations)),
             "prune": (Request, upgrades.prune),
             "try": (Request, functools.partial(rehearse, parts)),
         }

@@ -9,7 +9,7 @@ from dataclasses import replace
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Cancelled, Progress
 from hostagent.agent.watch import start_facts
-from hostagent.bench import fingerprint, probes
+from hostagent.bench import fingerprint, load, probes
 from hostagent.bench.contest.bursts import Burster
 from hostagent.bench.contest.schedule import Source
 from hostagent.bench.endpoint import Endpoint, RequestFailed
@@ -72,6 +72,10 @@ class Measurer:
 
         burster = Burster(self._hurried(within_s), notebook, tokens, look_at_gpus)
         return lambda context, seed: self._progress.run(lambda: burster(context, seed))
+
+    def under_load(self, clients: int, context: int, leader: float) -> tuple[float, ...]:
+        self._report(f"Measuring it with {clients} client{'s' * (clients > 1)}")
+        return self._progress.run(lambda: load.measure(self._endpoint, clients, context, leader))
 
     def quality(self, skipped: Sequence[str]) -> Quality:
         return self.examine(chosen_tasks(self._parts, skipped))

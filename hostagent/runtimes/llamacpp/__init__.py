@@ -6,6 +6,7 @@ from dataclasses import replace
 from hostagent.config.folder import Mistake
 from hostagent.config.profile import ModelReference, Profile
 from hostagent.findings import suggest
+from hostagent.memory.cards import Card
 from hostagent.memory.needs import Sizing
 from hostagent.runtimes.base import (
     MODEL_KEYS,
@@ -18,9 +19,10 @@ from hostagent.runtimes.base import (
     TrafficMetrics,
     Workload,
 )
+from hostagent.runtimes.choices import Choice, Knob, Offer, Situation
 from hostagent.runtimes.facts import Facts, last
 from hostagent.runtimes.flags import Arguments, Flags
-from hostagent.runtimes.llamacpp import adopting, arguments, drafts, log, memory, releases
+from hostagent.runtimes.llamacpp import adopting, arguments, choosing, drafts, log, memory, releases
 
 
 class LlamaCpp(Runtime):
@@ -75,6 +77,12 @@ class LlamaCpp(Runtime):
 
     def sizing(self, workload: Workload) -> Sizing:
         return memory.sizing(workload)
+
+    def choices(self, offer: Offer, cards: Sequence[Card]) -> Iterator[list[Choice]]:
+        return choosing.choices(offer, cards)
+
+    def knobs(self, profile: Profile, situation: Situation) -> Iterator[Knob]:
+        return choosing.knobs(profile, situation)
 
     def read_log(self, lines: Sequence[str]) -> Facts:
         return log.read(lines)

@@ -60,6 +60,10 @@ class LlamaSizing(Sizing):
             needs[place] = replace(needs[place], overhead=needs[place].overhead + context)
         return needs
 
+    @property
+    def layer_count(self) -> int:
+        return len(self.shapes[0].layers) if self.shapes else 0
+
     def certain_bytes(self, gpu_count: int) -> int:
         if not (self.shapes and (weights := self.shapes[0].weights)):
             return 0

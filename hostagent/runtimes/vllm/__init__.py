@@ -8,6 +8,7 @@ from typing import Any
 from hostagent.config.folder import Mistake
 from hostagent.config.profile import Profile
 from hostagent.findings import Finding
+from hostagent.memory.cards import Card
 from hostagent.memory.needs import Sizing
 from hostagent.runtimes.base import (
     MODEL_KEYS,
@@ -20,9 +21,10 @@ from hostagent.runtimes.base import (
     TrafficMetrics,
     Workload,
 )
+from hostagent.runtimes.choices import Choice, Knob, Offer, Situation
 from hostagent.runtimes.facts import Facts, last
 from hostagent.runtimes.flags import Arguments, Flags
-from hostagent.runtimes.vllm import adopting, arguments, backends, drafts, log, memory, releases
+from hostagent.runtimes.vllm import adopting, arguments, backends, choosing, drafts, log, memory, releases
 
 LONG_CONTEXT = 32768
 # Compute capability 12.0, where FlashAttention is the default.
@@ -96,6 +98,12 @@ class Vllm(Runtime):
 
     def draft_path(self, args: Sequence[str]) -> str | None:
         return str((drafts.given(Flags(args)) or {}).get("model") or "") or None
+
+    def choices(self, offer: Offer, cards: Sequence[Card]) -> Iterator[list[Choice]]:
+        return choosing.choices(offer, cards)
+
+    def knobs(self, profile: Profile, situation: Situation) -> Iterator[Knob]:
+        return choosing.knobs(profile, situation)
 
     def read_log(self, lines: Sequence[str]) -> Facts:
         return log.read(lines)

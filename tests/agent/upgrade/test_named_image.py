@@ -6,7 +6,7 @@ import os
 import pytest
 
 from hostagent.cli.client import Client
-from hostagent.config import image_line
+from hostagent.config import editing, image_line
 from hostagent.findings import Invalid
 from tests.samples import NIGHTLY, QUICK_UPGRADE, codes, errors
 
@@ -75,7 +75,7 @@ def test_someone_who_may_not_write_the_profile_is_refused_before_the_pull(cli, h
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_nothing_changes_in_the_file_but_the_image(tmp_path, text, encoding):
     (file := tmp_path / "x.yaml").write_bytes(text.format(NIGHTLY, old=NIGHTLY).encode(encoding))
-    image_line.write(file, NAMED)
+    editing.write(file, {"image": NAMED})
     assert file.read_bytes() == text.format(NAMED, old=NIGHTLY).encode(encoding)
 
 
@@ -83,7 +83,7 @@ def test_an_image_that_an_anchor_shares_is_refused_with_its_line(tmp_path):
     content = codecs.BOM_UTF8 + f"runtime: vllm\nimage: &tag {NIGHTLY}\ndescription: *tag\n".encode()
     (file := tmp_path / "x.yaml").write_bytes(content)
     with pytest.raises(Invalid) as refusal:
-        image_line.write(file, NAMED)
+        editing.write(file, {"image": NAMED})
     assert (refusal.value.findings[0].line, file.read_bytes()) == (2, content)
 
 

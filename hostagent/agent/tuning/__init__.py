@@ -1,0 +1,1 @@
+"""`tune`: finds a profile's best settings by trying them."""

@@ -1,0 +1,77 @@
+"""Runs one variant of a profile for as long as something measures it, and commits nothing."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from hostagent.agent.progress import Cancelled, Progress
+from hostagent.agent.switch.operations import Operations
+from hostagent.agent.switch.resolve import Resolver
+from hostagent.agent.upgrade.measuring import Measurer
+from hostagent.agent.watch import memory_check
+from hostagent.config.editing import Edits
+from hostagent.findings import Failure, Finding
+from hostagent.memory.budget import Budget
+from hostagent.memory.demand import Demand
+from hostagent.memory.verdict import judge
+from hostagent.planning.planner import Planner
+from hostagent.planning.shapes import Shapes
+from hostagent.revision import Revision
+from hostagent.runtimes import variants
+from hostagent.state.records import Switch
+
+T = TypeVar("T")
+
+
+class TryFailed(Failure):
+    """The variant is to blame, and what ran before runs again."""
+
+
+class Tries:
+    def __init__(self, operations: Operations, name: str, actor: str, progress: Progress) -> None:
+        self._operations, self._parts = operations, operations.parts
+        self._name, self._actor, self._progress = name, actor, progress
+        self._configuration = self._parts.configuration()
+        self.profile = self._configuration.profile(name)
+        resolver = Resolver(self._parts, self._configuration, name)
+        self.original = resolver.fetch(resolver.local(), progress)
+        self.starts = 0
+
+    def revision(self, edits: Edits) -> Revision:
+        profiles = {**self._configuration.profiles, self._name: variants.edited(self.profile, edits)}
+        return Resolver(self._parts, replace(self._configuration, profiles=profiles), self._name).local()
+
+    def demand(self, edits: Edits) -> tuple[Demand, Budget]:
+        parts = self._parts
+        planner = Planner(parts.host(), parts.nvml.read(), Shapes(None))
+        return planner.demand(self.revision(edits)), planner.budget_of(memory_check.in_use(parts))
+
+    def fits(self, edits: Edits) -> bool:
+        """What the plan can't tell is tried, but not what is unlikely to fit."""
+        verdict = judge(*self.demand(edits))
+        return verdict.fits or (verdict.fits is None and not verdict.demand.needs)
+
+    def run(self, edits: Edits, measure: Callable[[Measurer], T]) -> T:
+        parts, progress, target = self._parts, self._progress, self.revision(edits)
+        serving = parts.units.running().get(target.group)
+        if serving == target and parts.servers.is_healthy(target):
+            with parts.gateways.hold(target.group, "a measurement") as hold:
+                hold.drain(progress.check)
+                return measure(Measurer(parts, target, progress))
+
+        def trial(revision: Revision) -> list[Finding]:
+            measured.append(measure(Measurer(parts, revision, progress)))
+            return []
+
+        measured: list[T] = []
+        record = Switch("trial", target.group, self._name, self._actor, time.time())
+        record = self._operations.transact(record, progress, lambda: target, trial)
+        self.starts += 0 if record.outcome == "refused" else 2 if serving else 1
+        if progress.is_cancelled:
+            raise Cancelled
+        if any(finding.code == "rollback-failed" for finding in record.findings):
+            raise Failure(*record.findings)
+        if not measured:
+            raise TryFailed(*(finding for finding in record.findings if finding.severity == "error"))
+        return measured[0]
