@@ -66,10 +66,9 @@ def meanings_in(manual: str) -> dict[str, str]:
 def schemas() -> dict[str, dict[str, Any]]:
     host_part, _, profile_part = (DOCS / "profiles.md").read_text().partition("## Profiles")
     head = {"$schema": "http://json-schema.org/draft-07/schema#"}
-    return {
-        "host": head | schema_of(Host, meanings_in(host_part)),
-        "profile": head | schema_of(Profile, meanings_in(profile_part)),
-    }
+    profile = schema_of(Profile, meanings_in(profile_part))
+    profile["anyOf"] = [{"required": profile.pop("required")}, {"required": ["extends"]}]
+    return {"host": head | schema_of(Host, meanings_in(host_part)), "profile": head | profile}
 
 
 def _for_the_manual(command: click.Command) -> click.Command:

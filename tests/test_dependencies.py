@@ -12,10 +12,11 @@ from tests.machine.cache import CHECKOUT
 PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
 # PyGObject comes from the distribution.
 NOT_FROM_PYPI = {*sys.stdlib_module_names, "hostagent", "tests", "benchmarks", "gi"}
+RUNS_IN_VLLM = CHECKOUT / "tests/servers/vllm_arithmetic.py"
 
 
 def imported_by(folder):
-    for file in (CHECKOUT / folder).rglob("*.py"):
+    for file in set((CHECKOUT / folder).rglob("*.py")) - {RUNS_IN_VLLM}:
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = (

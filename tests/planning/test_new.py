@@ -110,6 +110,7 @@ def test_what_is_no_language_model_is_refused(new, tmp_path, config):
     assert new(write_checkpoint(tmp_path / "m", config, MIB), exit_code=3)["code"] == "model-unsupported"
 
 
+@pytest.mark.slow
 def test_from_a_gguf_repository_it_takes_the_best_quantisation_that_fits_or_else_fewer_layers(
     new, hub, tmp_path
 ):

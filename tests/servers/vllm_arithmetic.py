@@ -4,6 +4,7 @@ For each architecture that both vLLM and Transformers know, it writes the defaul
 builds the model without weights, and notes beside it what vLLM says that one request's cache takes.
 """
 
+import importlib
 import json
 import os
 import signal
@@ -58,10 +59,10 @@ def request_bytes(folder):
 def main():
     # vLLM would import itself afresh for each architecture.
     registry._run_in_subprocess = lambda inspect: inspect()
+    # Each child would otherwise import what all the models share.
+    importlib.import_module("vllm.model_executor.models.qwen3_next")
     for model_type, architecture in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
-        if architecture not in ModelRegistry.get_supported_archs() or model_type not in (
-            sys.argv[5:] or [model_type]
-        ):
+        if architecture not in ModelRegistry.get_supported_archs():
             continue
         if os.fork():
             os.wait()

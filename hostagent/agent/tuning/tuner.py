@@ -157,7 +157,7 @@ class Tuner:
             if self._goal != "context" and not (self.comparison and self.comparison.verdict == "improved"):
                 flaws.append("A fresh comparison didn't show it to be clearly faster.")
             if flaws:
-                raise Failure.of("not-confirmed", " ".join(flaws), "")
+                raise Failure.of("not-confirmed", " ".join(flaws), "Keep the profile as it is.")
             return self._below_the_cliff(measurer, best)
 
         try:

@@ -12,6 +12,8 @@ from hostagent.agent.watch.live_speed import SLOWER, LiveSpeed
 from tests import samples
 from tests.standins.traffic import Engine, steps_per_second
 
+pytestmark = pytest.mark.slow
+
 # An operator's figures for one card, in tokens per second.
 WITH_FLASHINFER = steps_per_second({1024: 83, 16384: 81, 32768: 84, 65536: 75})
 WITHOUT_FLASHINFER = steps_per_second({1024: 86, 16384: 70, 32768: 64, 65536: 42})
@@ -36,7 +38,6 @@ def replay(host, engine, contexts, rounds=14):
     return [finding for finding in status.status(host.parts)["findings"] if finding["code"] == SLOWER]
 
 
-@pytest.mark.slow
 def test_the_flag_that_nobody_set_is_noticed_in_status_prometheus_and_notify(cli, host, engine):
     note, contexts = host.folder / "note", [1000, 16000, 32000, 64000]
     notify = {"command": ["sh", "-c", f"cat >> {note}"]}
@@ -135,7 +136,6 @@ WEEK = [
 ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("speed_at", [WITH_FLASHINFER, WITHOUT_FLASHINFER])
 @pytest.mark.parametrize("seed", range(2))
 def test_a_week_of_traffic_whose_mix_shifts_raises_nothing(host, engine, speed_at, seed):

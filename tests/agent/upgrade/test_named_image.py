@@ -10,6 +10,8 @@ from hostagent.config import editing, image_line
 from hostagent.findings import Invalid
 from tests.samples import NIGHTLY, QUICK_UPGRADE, codes, errors
 
+pytestmark = pytest.mark.slow
+
 NAMED = "docker.io/vllm/vllm-openai:v0.36.0"
 
 

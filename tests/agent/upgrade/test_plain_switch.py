@@ -4,6 +4,8 @@ import pytest
 
 from tests.samples import QUICK_UPGRADE, codes, errors
 
+pytestmark = pytest.mark.slow
+
 NAMED = "docker.io/vllm/vllm-openai:v0.36.0"
 
 

@@ -15,6 +15,8 @@ from tests.injection import Killed
 from tests.running import vllm_standin
 from tests.samples import codes
 
+pytestmark = pytest.mark.slow
+
 POOR = {
     "slots": 1,
     "gpus": [0],

@@ -10,6 +10,8 @@ from tests import samples
 from tests.injection import Killed
 from tests.samples import QUICK_UPGRADE, codes, errors
 
+pytestmark = pytest.mark.slow
+
 AGAIN = ["the old image again", "the new image again"]
 
 
@@ -50,7 +52,6 @@ def test_a_host_that_slows_down_convicts_no_image_since_the_old_one_is_measured_
     host.assert_settled()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("turn", AGAIN)
 @pytest.mark.parametrize("power_cut", [False, True])
 def test_a_crash_between_two_turns_leaves_the_old_image(host, turn, power_cut):
