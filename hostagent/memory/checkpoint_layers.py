@@ -10,6 +10,11 @@ from hostagent.memory.shape import Layer, dimension, layer_count, not_understood
 Settings = Mapping[str, Any]
 
 WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "cohere2": 4}
+# vLLM itself goes by these names.
+LATENT_TYPES = {
+    "axk1", "bailing_hybrid", "deepseek_v2", "deepseek_v3", "deepseek_v32", "dots3_note", "glm4_moe_lite",
+    "glm5_next", "glm_moe_dsa", "kimi_k2", "kimi_linear", "mistral_large_4", "pangu_ultra_moe", "youtu",
+}  # fmt: skip
 NEMOTRON_LAYERS = {"M": "mamba", "*": "attention", "-": "none", "E": "none"}
 LAYER_COUNT, HEADS = (
     ("num_hidden_layers", "n_layer", "num_layers", "n_layers"),
@@ -44,12 +49,22 @@ def read(model_type: str, settings: Settings, is_familiar: bool) -> tuple[Layer,
         raise not_understood(f"The model's {unread[0][:40]} changes its cache in a way that isn't modelled")
     if settings.get("compress_ratios"):
         return tuple(_compressed(settings, len(kinds)))
+    if settings.get("kv_lora_rank") and model_type not in LATENT_TYPES:
+        raise not_understood("vLLM may keep this model's latent attention unpacked, at many times the size")
+    listed = settings.get("per_layer_config")
+    overrides = {
+        str(index).lstrip("0") or "0": own
+        for index, own in (listed.items() if isinstance(listed, dict) else ())
+        if isinstance(own, dict)
+    }
     # The last layers of Gemma's small models read the caches of earlier ones.
     own = len(kinds) - dimension(settings, "num_kv_shared_layers", default=0, least=0)
     layers = [
         layer
         for index, kind in enumerate(kinds)
-        for layer in (_layers(settings, kind, index) if index < own else (Layer(),))
+        for layer in (
+            _layers({**settings, **overrides.get(str(index), {})}, kind, index) if index < own else (Layer(),)
+        )
     ]
     if (
         any(key.startswith(("mamba_", "linear_attn")) for key in settings)
@@ -63,7 +78,7 @@ def read(model_type: str, settings: Settings, is_familiar: bool) -> tuple[Layer,
 def is_encoder(model_type: str, settings: Settings) -> bool:
     """It reads each text at once, and keeps nothing."""
     is_like_bert = "type_vocab_size" in settings or "bert" in model_type or model_type == "mpnet"
-    return is_like_bert and not settings.get("is_decoder")
+    return is_like_bert and not (settings.get("is_decoder") or "decoder" in model_type)
 
 
 def draft_layers(settings: Settings) -> int:

@@ -19,7 +19,8 @@ MODEL_TYPES = {
     "granite", "granitemoe", "granitemoeshared", "granitemoehybrid", "bamba", "jamba", "nemotron_h",
     "deepseek_v2", "deepseek_v3", "kimi_k2", "glm4", "glm4_moe", "glm4_moe_lite", "minimax_m2", "llama4",
     "olmo", "olmo2", "olmo3", "olmoe", "starcoder2", "internlm2", "gpt_neox", "stablelm", "seed_oss",
-    "gemma4", "glm_moe_dsa", "deepseek_v32", "minimax_m3_vl",
+    "gemma4", "glm_moe_dsa", "deepseek_v32", "minimax_m3_vl", "arcee", "axk1", "cohere2_moe", "ernie4_5",
+    "ernie4_5_moe", "exaone4", "exaone_moe", "falcon_h1", "glm", "gpt_bigcode", "gptj", "internlm3", "opt",
 }  # fmt: skip
 # Gemma 3's multimodal checkpoints leave out what equals Transformers' defaults.
 DEFAULTS: dict[str, Settings] = {
@@ -118,6 +119,8 @@ def _weights(
     table_bytes, layers = 2 * shape.width * shape.vocabulary, len(shape.layers)
     output_bytes = 0 if settings.get("tie_word_embeddings") else table_bytes
     total_bytes, mtp_bytes = checkpoint.total_bytes, checkpoint.mtp_bytes
+    if checkpoint.has_unloaded_table and total_bytes > 2 * table_bytes:
+        total_bytes -= table_bytes
     if mtp_bytes is None:
         count = dimension(settings, *LAYER_COUNT, default=layers) + shape.mtp_layers
         mtp_bytes = max(total_bytes - table_bytes - output_bytes, 0) * shape.mtp_layers // count

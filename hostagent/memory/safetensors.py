@@ -25,6 +25,8 @@ class Checkpoint(NamedTuple):
     truncated_file: str | None = None
     mtp_bytes: int | None = 0
     """Apart from the total. None where the total may include some."""
+    has_unloaded_table: bool = False
+    """The total includes an output table that the model ties to its input's."""
 
 
 def read(
@@ -48,7 +50,8 @@ def read(
         total = metadata.get("total_size") if isinstance(metadata, dict) else None
         if isinstance(total, int | float) and 0 < total < MAX_WEIGHT_BYTES:
             has_no_mtp = names and isinstance(names, dict) and not any(map(is_mtp, names))
-            return Checkpoint(int(total), None, mtp_bytes=0 if has_no_mtp else None)
+            has_copy = has_tied_output and isinstance(names, dict) and "lm_head.weight" in names
+            return Checkpoint(int(total), None, None, 0 if has_no_mtp else None, has_copy)
     if not shards:
         return _pickled(files)
     total_bytes, float32_bytes, mtp_bytes, truncated_file = 0, 0, 0, None

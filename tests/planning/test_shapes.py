@@ -36,6 +36,8 @@ def plan(cli, folder):
     [
         ({}, {}, 4 * LAYER * TOKENS),
         ({"num_key_value_heads": None}, {}, 16 * LAYER * TOKENS),
+        ({"per_layer_config": {"03": {"head_dim": 256}}}, {}, 5 * LAYER * TOKENS),
+        ({"model_type": "modernbert-decoder"}, {}, 4 * LAYER * TOKENS),
         ({"head_dim": 256}, {}, 8 * LAYER * TOKENS),
         ({}, {"tensor_parallel": 2}, 2 * LAYER * TOKENS),
         ({}, {"tensor_parallel": 8}, 2 * LAYER * TOKENS),
@@ -109,6 +111,7 @@ def test_what_vllm_would_refuse_is_known_beforehand(plan, folder, settings, code
     "config",
     [
         {"model_type": "novel", "kv_reuse_layers": [1]},
+        {"model_type": "novel", "kv_lora_rank": 8, "qk_rope_head_dim": 8},
         {"layer_types": ["novel"] * 4},
         {"num_hidden_layers": -1},
     ],
@@ -155,6 +158,10 @@ def test_a_configuration_and_an_index_are_enough(plan, folder):
     assert plan({**VLLM, "model": str(folder), "context": TOKENS})["kv_bytes"] == 4 * LAYER * TOKENS
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {"total_size": 3 * GIB}}))
     assert plan({**VLLM, "model": str(folder)})["weights_bytes"] == 3 * GIB
+    index = {"metadata": {"total_size": 3 * GIB}, "weight_map": {"lm_head.weight": "a"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    (folder / "config.json").write_text(json.dumps(BASE | {"tie_word_embeddings": True}))
+    assert plan({**VLLM, "model": str(folder)})["weights_bytes"] == 3 * GIB - 2 * 1024 * 1000
 
 
 def test_models_on_the_hub_are_planned_without_their_weights(plan, folder, hub):

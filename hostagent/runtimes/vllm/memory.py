@@ -198,6 +198,9 @@ class VllmSizing(Sizing):
         if self._counts_states:
             least_bytes = max(least_bytes, self._sequences(total_bytes) * pool.block_bytes)
         kv = Figure.estimated(least_bytes, *((0.03, 0.08) if len(target.distinct_layers) > 1 else (0.005,)))
+        if not any(layer.kv_heads or layer.index_bytes for layer, _ in target.distinct_layers):
+            # Some kernels keep one more copy of the state, which is all that such a model has.
+            kv = kv.widened(0, 1 / self.state_copies + 0.01)
         if not target.is_familiar:
             kv = kv.widened(*UNFAMILIAR_RANGE)
         if self.fixed_kv_bytes and self.fixed_kv_bytes >= kv.bytes:
