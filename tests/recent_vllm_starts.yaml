@@ -148,6 +148,24 @@ models:
       num_hidden_layers: 52, num_key_value_heads: 2, ssm_state_size: 128, tie_word_embeddings: false,
       torch_dtype: bfloat16, vocab_size: 131072}
     hf_quant_config: {quantization: {quant_algo: NVFP4, kv_cache_quant_algo: FP8, group_size: 16}}
+  # A language model wrote these four down from what it knew of their public configurations.
+  qwen2.5-7b-awq:
+    bytes: 5572720067
+    config: {model_type: qwen2, num_hidden_layers: 28, hidden_size: 3584, intermediate_size: 18944,
+      num_attention_heads: 28, num_key_value_heads: 4, vocab_size: 152064, max_position_embeddings: 32768,
+      quantization_config: {quant_method: awq}}
+  qwen2.5-14b:
+    bytes: 29540067328
+    config: {model_type: qwen2, num_hidden_layers: 48, hidden_size: 5120, intermediate_size: 13824,
+      num_attention_heads: 40, num_key_value_heads: 8, vocab_size: 152064, max_position_embeddings: 131072}
+  qwen3-8b:
+    bytes: 16381470720
+    config: &qwen3-8b {model_type: qwen3, num_hidden_layers: 36, hidden_size: 4096, intermediate_size: 12288,
+      num_attention_heads: 32, num_key_value_heads: 8, head_dim: 128, vocab_size: 151936,
+      max_position_embeddings: 40960}
+  qwen3-8b-fp8:
+    bytes: 9436553216
+    config: {<<: *qwen3-8b, quantization_config: {quant_method: fp8}}
 starts:
   - name: qwen3.6-27b-fp8-state-blocks
     source: vllm-project/recipes 551
@@ -311,3 +329,61 @@ starts:
     card: {name: NVIDIA H100 80GB HBM3, memory: 79.19 GiB}
     profile: {context: 8192, gpu_memory: 0.95, args: --no-enable-prefix-caching}
     logged: {started: false}
+  # These were found after the last change to a constant. To fit one, remove its `unseen`.
+  - name: qwen2.5-7b-awq-t4
+    unseen: true
+    source: a published work log of 17 September 2026 (repository not known)
+    model: qwen2.5-7b-awq
+    vllm: 0.29.0
+    card: {name: Tesla T4, memory: 14.56 GiB}
+    profile: {context: 4096, gpu_memory: 0.85, cuda_graphs: false}
+    logged: {started: true, weights_gib: 5.29, request_kv_gib: 0.2186, available_gib: 5.73}
+  - name: qwen3-8b-fp8-24gb
+    unseen: true
+    source: published notes on inference, with a log of 28 September 2025 (repository not known)
+    model: qwen3-8b-fp8
+    vllm: 0.10.2
+    card: {name: NVIDIA 24 GB card, memory: 23.53 GiB}
+    profile: {context: 1024, gpu_memory: 0.8}
+    logged: {started: true, weights_gib: 8.8, request_kv_gib: 0.1407, available_gib: 8.6}
+  - name: qwen3-8b-l20
+    unseen: true
+    source: a published design for swapping models, with a log of 3 February 2026 (repository not known)
+    model: qwen3-8b
+    vllm: 0.13.0
+    card: {name: NVIDIA L20, memory: 47.37 GiB}
+    profile: {context: 16384}
+    logged: {started: true, weights_gib: 15.27, request_kv_gib: 2.25, available_gib: 25.94}
+  - name: gemma4-31b-b300
+    unseen: true
+    source: a published log of 6 August 2026 (repository not known)
+    model: gemma4-31b
+    vllm: 0.26.0
+    card: {name: NVIDIA B300, memory: 267.69 GiB}
+    profile: {context: 16384}
+    logged: {started: true, weights_gib: 58.99, request_kv_gib: 13.76, available_gib: 182.37}
+  - name: qwen3.8-27b-768k
+    unseen: true
+    source: a published log of 23 August 2026 (repository not known)
+    model: qwen3.8-27b
+    vllm: 0.27.1
+    card: {name: NVIDIA GB10, memory: 119.63 GiB}
+    profile: {context: 786432, args: "--no-enable-prefix-caching --hf-overrides {}"}
+    logged: {started: true, weights_gib: 51.35, request_kv_gib: 48.23, available_gib: 50.29}
+  # The next two give only the cache. Their cards are stand-ins.
+  - name: qwen3.8-27b-220k
+    unseen: true
+    source: a blog post of 14 September 2026 (repository not known)
+    model: qwen3.8-27b
+    vllm: 0.26.0
+    card: {name: NVIDIA A100, memory: 160 GiB}
+    profile: {context: 225280, args: --enable-prefix-caching}
+    logged: {request_kv_gib: 14.11}
+  - name: qwen2.5-14b-128k
+    unseen: true
+    source: a published report of a failed start (repository not known)
+    model: qwen2.5-14b
+    vllm: 0.11.0
+    card: {name: NVIDIA A100, memory: 160 GiB}
+    profile: {context: 131072}
+    logged: {request_kv_gib: 24.0}
