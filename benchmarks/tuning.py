@@ -22,7 +22,7 @@ from tests.servers import images
 from tests.servers.host import NativeHost, llama, vllm
 from tests.xdg import empty_folders
 
-CLIENTS, CONTEXT, FINAL_ROUNDS = 4, 256, 3
+CLIENTS, CONTEXT, FINAL_ROUNDS = 4, 512, 3
 # The models have random weights, so that a grid takes minutes and not hours.
 SHARED = {
     "context": CONTEXT,

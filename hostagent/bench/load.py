@@ -8,9 +8,9 @@ from statistics import fmean
 
 from hostagent.bench import counters, prompts
 from hostagent.bench.endpoint import Endpoint
+from hostagent.bench.notebook import Notebook
 
-# A token is about three quarters of a word.
-PROMPT_WORDS, OUTPUT_TOKENS = 384, 64
+PROMPT_TOKENS, OUTPUT_TOKENS = 512, 64
 ROUNDS, FEWEST_ROUNDS = 8, 3
 # After the fewest rounds, a setting this far behind the leader gets no more.
 CLEARLY_BEHIND = 0.8
@@ -19,11 +19,14 @@ CLEARLY_BEHIND = 0.8
 def measure(endpoint: Endpoint, clients: int, context: int, leader: float = 0) -> tuple[float, ...]:
     """One sample for each round, in which all the clients ask at once."""
     model, dice, samples = endpoint.models()[0]["id"], random.Random(), list[float]()
-    words, tokens = min(PROMPT_WORDS, context // 6), min(OUTPUT_TOKENS, context // 4)
+    tokens_per_word = Notebook.measured(endpoint, model, context).tokens_per_word
+    words, tokens = int(min(PROMPT_TOKENS, context // 2) / tokens_per_word), min(OUTPUT_TOKENS, context // 4)
 
     def ask(seed: int) -> int:
         # A new beginning for the caches, and the same story and dice for every setting.
-        prompt = f"{dice.getrandbits(32)} {prompts.prompt(words, random.Random(seed))}"
+        story = prompts.opening(own_dice := random.Random(seed))
+        notes = prompts.notes(max(words - len(story.split()), 0), own_dice)
+        prompt = f"{dice.getrandbits(32)} {' '.join(notes)}\n\n{story}"
         request = {
             "prompt": prompt,
             "max_tokens": tokens,

@@ -22,10 +22,9 @@ MAX_TEMPLATE_BYTES = 2**20
 def find(model: str, shapes: Shapes) -> tuple[Runtime, Offer]:
     name, _, wanted = (model, "", "") if model.startswith("/") else model.partition(":")
     files = _local_files(Path(name)) if name.startswith("/") else shapes.hub_files(name)
-    has_checkpoint = "config.json" in files and not wanted
     has_gguf = any(file.lower().endswith(".gguf") for file in files)
-    has_tensors = any(file.endswith((".safetensors", safetensors.INDEX)) for file in files)
-    is_gguf = not has_checkpoint or (has_gguf and not has_tensors)
+    has_checkpoint = "config.json" in files and any(".safetensors" in file for file in files)
+    is_gguf = bool(wanted) or (has_gguf and not has_checkpoint)
     servers = (runtime for runtime in RUNTIMES.values() if runtime.weight_format)
     runtime = next(runtime for runtime in servers if (runtime.weight_format == "gguf") == is_gguf)
     sizes = weights.quantization_sizes({name: file.size_bytes for name, file in files.items()})

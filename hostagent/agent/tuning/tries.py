@@ -14,7 +14,6 @@ from hostagent.config.editing import Edits
 from hostagent.findings import Failure, Finding
 from hostagent.memory.budget import Budget
 from hostagent.memory.demand import Demand
-from hostagent.memory.verdict import judge
 from hostagent.planning.planner import Planner
 from hostagent.planning.shapes import Shapes
 from hostagent.revision import Revision
@@ -46,11 +45,6 @@ class Tries:
         parts = self._parts
         planner = Planner(parts.host(), parts.nvml.read(), Shapes(None))
         return planner.demand(self.revision(edits)), planner.budget_of(memory_check.in_use(parts))
-
-    def fits(self, edits: Edits) -> bool:
-        """What the plan can't tell is tried, but not what is unlikely to fit."""
-        verdict = judge(*self.demand(edits))
-        return verdict.fits or (verdict.fits is None and not verdict.demand.needs)
 
     def run(self, edits: Edits, measure: Callable[[Measurer], T]) -> T:
         parts, progress, target = self._parts, self._progress, self.revision(edits)

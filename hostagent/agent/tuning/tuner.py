@@ -17,9 +17,10 @@ from hostagent.bench.compare import Change, compare
 from hostagent.bench.endpoint import RequestFailed
 from hostagent.bench.results import FORMAT, Point, Result
 from hostagent.bench.search import LEAST_GAIN, Search
-from hostagent.bench.sweep import Settings
+from hostagent.bench.sweep import Settings, default_contexts
 from hostagent.config.editing import Edits
 from hostagent.findings import Failure, Finding, Refused
+from hostagent.memory.verdict import judge
 from hostagent.planning.planner import measurement_key
 from hostagent.runtimes import RUNTIMES, variants
 from hostagent.runtimes.choices import Changes, Goal, Situation
@@ -60,13 +61,21 @@ class Tuner:
         return variants.edits(self._tries.profile, self._knobs, changes)
 
     def run(self) -> None:
-        search = Search(self._knobs, lambda changes: self._tries.fits(self.edits(changes)), self._speed)
+        search = Search(self._knobs, self._is_possible, self._speed)
         with contextlib.suppress(_OutOfTime):
             self._longest_context() if self._goal == "context" else search.run()
             self.is_complete = True
         self.best = self._confirmed(self.best or search.best)
         if self.is_complete:
             self._parts.store.set_tuning(self._tries.original.profile, None)
+
+    def _is_possible(self, changes: Changes) -> bool:
+        """What the plan can't tell is tried. More slots mustn't come out of each request's context."""
+        demand, budget = self._tries.demand(self.edits(changes))
+        fits = judge(demand, budget).fits
+        return (fits or (fits is None and not demand.needs)) and (
+            demand.sizing.context or self.context
+        ) >= self.context
 
     def _speed(self, changes: Changes, to_beat: float) -> float:
         return (
@@ -101,9 +110,9 @@ class Tuner:
             raise _OutOfTime
         began, tried = (
             time.monotonic(),
-            Tried(dict(changes), "ruled-out", reason="The plan says that it wouldn't fit."),
+            Tried(dict(changes), "ruled-out", reason="By the plan, it wouldn't fit with this context."),
         )
-        if not changes or self._tries.fits(self.edits(changes)):
+        if not changes or self._is_possible(changes):
             self._progress.step("tune", f"Trying {describe(changes)}")
             try:
                 tried = self._tries.run(
@@ -142,7 +151,11 @@ class Tuner:
         """The winner of many tries has had luck on its side, so it must win again."""
         self._progress.step("tune", f"Confirming {describe(best)}")
         if not best:
-            return self._tries.run({}, lambda measurer: self._below_the_cliff(measurer, {}))
+            try:
+                return self._tries.run({}, lambda measurer: self._below_the_cliff(measurer, {}))
+            except TryFailed as failure:
+                self.findings += (replace(finding, severity="warning") for finding in failure.findings)
+                return {}
         chosen = trial_tasks(self._parts, self._tries.profile.upgrade)
         quality, old = self._tries.run(
             {}, lambda measurer: (measurer.examine(chosen), self._samples(measurer))
@@ -175,6 +188,8 @@ class Tuner:
                 self.findings.append(replace(finding, fix="", severity="warning"))
 
     def _below_the_cliff(self, measurer: Measurer, best: Changes) -> Changes:
+        if len(default_contexts(measurer.context or self.context)) < 2:
+            return best
         left_s = max(int(self._deadline - time.monotonic()), 1)
         try:
             sweep = measurer.speeds(Settings(repeats=2, output_tokens=16, budget_s=left_s))

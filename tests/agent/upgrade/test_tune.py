@@ -6,6 +6,8 @@ import pytest
 
 from hostagent.agent.progress import Progress
 from hostagent.agent.tuning.operation import TuneRequest, tune
+from hostagent.agent.tuning.tries import Tries
+from hostagent.agent.tuning.tuner import Tuner
 from hostagent.agent.upgrade.measuring import Measurer
 from hostagent.bench import load
 from hostagent.bench.endpoint import Endpoint
@@ -129,6 +131,17 @@ def test_what_the_plan_rules_out_costs_no_start(cli, host):
         tried["changes"] for tried in result["tries"] if tried["outcome"] == "ruled-out"
     ).items()
     assert not any("8192" in str(args) for args in host.measured)
+
+
+def test_more_slots_never_come_out_of_a_request_s_context(host):
+    host.write(y={"args": ["--ctx-size", "512", "--parallel", "1"]})
+    tuner = Tuner(
+        host.parts, Tries(host.operations, "y", "tester", Progress()), "throughput", 4, 60, Progress()
+    )
+    assert [tuner._is_possible(changes) for changes in ({"--ubatch-size": "128"}, {"slots": "4"})] == [
+        True,
+        False,
+    ]
 
 
 def test_a_budget_that_runs_out_exits_5_with_the_best_so_far(cli, host, monkeypatch):
