@@ -31,6 +31,12 @@ def test_a_confined_model_can_read_its_files_and_a_trial_run_quotes_what_is_deni
         host.write_profile("confined", llama("confined"))
         host.write_profile("free", llama("free", "smol", selinux_label=False))
 
+        # First, since permissive mode logs each kind of denial only once.
+        result = host.hostagent("doctor", "--try")
+        denials = [found["message"] for found in result["findings"] if found["code"] == "selinux-denied"]
+        print(*denials, sep="\n")
+        assert result["versions"]["selinux"] == "permissive" and "scontext=" in denials[0]
+
         def labels(profile, model):
             host.hostagent("switch", profile)
             process = host.run(
@@ -44,9 +50,4 @@ def test_a_confined_model_can_read_its_files_and_a_trial_run_quotes_what_is_deni
         assert labels("confined", "tiny") == ("container_t", "system_u:object_r:container_file_t:s0")
         process, file = labels("free", "smol")
         assert process != "container_t" and "container_file_t" not in file
-
-        result = host.hostagent("doctor", "--try")
-        denials = [found["message"] for found in result["findings"] if found["code"] == "selinux-denied"]
-        print(*denials, sep="\n")
-        assert result["versions"]["selinux"] == "permissive" and "scontext=" in denials[0]
         print(host.run("ausearch --input-logs --raw -m avc | grep ':container_t:.*tcontext' || :").stdout)
