@@ -25,7 +25,7 @@ def test_a_confined_model_can_read_its_files_and_a_trial_run_quotes_what_is_deni
     with Machine(disk()) as machine:
         install(machine)
         machine.run(BUILD_POLICY, timeout_s=1800)
-        machine.kernel_options += " security=selinux audit=1"
+        machine.kernel_options = machine.kernel_options.replace("audit=0", "audit=1 security=selinux")
         machine.reboot()
         host = Operator(machine)
         host.write_profile("confined", llama("confined"))
