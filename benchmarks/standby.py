@@ -116,11 +116,11 @@ def client(host, name):
 def overlap(host, _image):
     host.ask("stop")
     # It fails only once the weights have been loaded.
-    samples.write(host.folder, a=vllm(), b=vllm(), broken=vllm(**VLLM_FAILURES["small-cache"][0]))
+    samples.write(host.folder, c=vllm(), d=vllm(), broken=vllm(**VLLM_FAILURES["small-cache"][0]))
     settings = yaml.safe_load((host.folder / "host.yaml").read_text())
-    command(host, "switch", "a")
+    command(host, "switch", "c")
     for _ in range(ROUNDS):
-        for kind, name in (("held", "b"), ("overlapped", "a")):
+        for kind, name in (("held", "d"), ("overlapped", "c")):
             settings["gateway"]["overlap"] = kind == "overlapped"
             samples.write(host.folder, host=settings)
             host.tidy()
@@ -140,7 +140,8 @@ def main(parts):
         host.open_gateway()
         host.listen()
         samples.write(host.folder, a=vllm(standby=True), b=vllm(standby=True))
-        command(host, "switch", "a")
+        if {"cold", "woken"} & set(parts):
+            command(host, "switch", "a")
         for part in parts:
             {"cold": cold, "woken": woken, "overlap": overlap}[part](host, image)
 
