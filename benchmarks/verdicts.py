@@ -38,7 +38,7 @@ def llama(*arguments, context=2048, model=None, has_draft=False, **shape):
     return Server(images.llama(images.LLAMA_NEW), (*fixed, *arguments), context, has_draft)
 
 
-def vllm(*arguments, context=2048, has_draft=False):
+def vllm(*arguments, context=256, has_draft=False):
     """Two of SmolLM2's layers, with random weights."""
     fixed = ("--host", "127.0.0.1", "--dtype", "float32", "--enforce-eager", "--max-num-seqs", 1)
     small = ("--load-format", "dummy", "--hf-overrides", '{"num_hidden_layers": 2}')
@@ -105,7 +105,7 @@ CASES = {
     "llama-draft": lambda: alternating(llama_with_a_draft()),
     "vllm": lambda: alternating(vllm(), runs_per_start=RUNS_PER_VLLM_START),
     "vllm-draft": lambda: alternating(vllm_with_a_draft(), runs_per_start=RUNS_PER_VLLM_START),
-    "llama-turns": lambda: in_turns(llama()),
+    "llama-turns": lambda: in_turns(llama(context=256)),
     "llama-draft-turns": lambda: in_turns(llama_with_a_draft()),
     "vllm-turns": lambda: in_turns(vllm()),
     "vllm-draft-turns": lambda: in_turns(vllm_with_a_draft()),
