@@ -102,15 +102,24 @@ def test_every_call_of_a_loan_leaves_one_of_the_two_serving_and_the_lender_comes
     new_host, fault, cuts_power
 ):
     for number, call in enumerate(calls_of(partial(new_host, "borrowing"), "switch")):
-        with new_host("borrowing") as host:
-            host.attempt("switch", number, fault)
-            if cuts_power:
-                host.systemd.reboot()
-            host.restart_daemon() if fault.startswith("killed") else host.tidy()
-            host.wait(40)
-            assert len(host.serving()) == 1, (number, call)
-            assert all(len(units) <= 1 for units in host.systemd.together), (number, call)
+        strike_a_loan(new_host, number, call, fault, cuts_power)
 
-            host.ask("stop", group="side")
-            host.wait(40)
-            assert (list(host.serving()), host.parts.store.loans()) == (["a"], []), (number, call)
+
+def test_a_power_cut_just_after_a_borrower_s_commit_leaves_the_card_to_the_lender(new_host):
+    number = calls_of(partial(new_host, "borrowing"), "switch").index(call := ("commit", "store.commit"))
+    strike_a_loan(new_host, number, call, "killed after", cuts_power=True)
+
+
+def strike_a_loan(new_host, number, call, fault, cuts_power):
+    with new_host("borrowing") as host:
+        host.attempt("switch", number, fault)
+        if cuts_power:
+            host.systemd.reboot()
+        host.restart_daemon() if fault.startswith("killed") else host.tidy()
+        host.wait(40)
+        assert len(host.serving()) == 1, (number, call)
+        assert all(len(units) <= 1 for units in host.systemd.together), (number, call)
+
+        host.ask("stop", group="side")
+        host.wait(40)
+        assert (list(host.serving()), host.parts.store.loans()) == (["a"], []), (number, call)

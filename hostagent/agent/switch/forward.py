@@ -273,6 +273,9 @@ def enforce_commit(attempt: Attempt, parts: Servers) -> bool:
         parts.units.reload()
         if target:
             parts.gateways.arrange(group, target.front)
+        # A boot brings a lender back. The borrower then waits for its next request, as after any boot.
+        lenders = {loan.lender for loan in parts.store.loans() if loan.borrower == group}
+        if target and not lenders & parts.units.running().keys():
             starting.require_started(attempt, parts, target, starting.begin(parts, target)())
             parts.servers.verify(target, parts.api_key(target))
             reaching.verify(parts, target)

@@ -19,7 +19,7 @@ from hostagent.bench.results import FORMAT, Point, Result
 from hostagent.bench.search import LEAST_GAIN, Search
 from hostagent.bench.sweep import Settings, default_contexts
 from hostagent.config.editing import Edits
-from hostagent.findings import Failure, Finding, Refused
+from hostagent.findings import Failure, Finding, Refused, has_error
 from hostagent.memory.verdict import judge
 from hostagent.planning.planner import measurement_key
 from hostagent.runtimes import RUNTIMES, variants
@@ -72,7 +72,8 @@ class Tuner:
     def _is_possible(self, changes: Changes) -> bool:
         """What the plan can't tell is tried. More slots mustn't come out of each request's context."""
         demand, budget = self._tries.demand(self.edits(changes))
-        fits = judge(demand, budget).fits
+        # Without a GPU, the plan's verdict looks at nothing.
+        fits = judge(demand, budget).fits if demand.gpus else not has_error(demand.sizing.problems([]))
         return (fits or (fits is None and not demand.needs)) and (
             demand.sizing.context or self.context
         ) >= self.context
@@ -110,7 +111,7 @@ class Tuner:
             raise _OutOfTime
         began, tried = (
             time.monotonic(),
-            Tried(dict(changes), "ruled-out", reason="By the plan, it wouldn't fit with this context."),
+            Tried(dict(changes), "ruled-out", reason="By the plan, it wouldn't start with this context."),
         )
         if not changes or self._is_possible(changes):
             self._progress.step("tune", f"Trying {describe(changes)}")

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from hostagent.findings import Finding
 from hostagent.memory.needs import (
     UNFAMILIAR_RANGE,
     Figure,
@@ -113,6 +114,11 @@ class LlamaSizing(Sizing):
             Remedy(f"set gpu_layers to {choice} (slower)", replace(self, gpu_layers=choice), gpu_count)
             for choice in fewer
         ]
+
+    def problems(self, totals: Sequence[int]) -> Iterator[Finding]:
+        if self.value_bytes < 2 and not self.has_flash_attention:
+            message = "llama-server can't keep a quantised cache of values without flash attention."
+            yield Finding("bad-value", message, "Remove kv_cache_dtype, or attention_backend.")
 
     def _needs(self, shape: Shape, totals: Sequence[int]) -> list[Need]:
         *places, output_place = self._places(shape, totals)

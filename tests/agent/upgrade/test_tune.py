@@ -143,6 +143,8 @@ def test_more_slots_never_come_out_of_a_request_s_context(host):
         False,
     ]
 
+    assert not tuner._is_possible({"attention_backend": "standard", "kv_cache_dtype": "q8_0"})
+
 
 def test_a_budget_that_runs_out_exits_5_with_the_best_so_far(cli, host, monkeypatch):
     monkeypatch.setattr("hostagent.agent.tuning.tuner.TRIES_KEPT_BACK", 10**6)
