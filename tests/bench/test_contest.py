@@ -23,6 +23,7 @@ def test_on_a_noisy_host_alternating_keeps_an_image_that_is_the_same(image):
     assert seen["unchanged"] >= 19 and not seen["regressed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("new", [Image(0.85), Image(0.85, from_context=32768), Image(stall_share=0.2)])
 def test_and_catches_one_that_is_slower_even_only_at_length_or_by_its_own_stalls(new):
     assert verdicts("alternate", PLAIN, new, **NOISY) == {"regressed": 10}

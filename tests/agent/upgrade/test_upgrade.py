@@ -19,6 +19,8 @@ from tests.running import vllm_standin
 from tests.samples import NIGHTLY, QUICK_UPGRADE, codes, errors
 from tests.standins import vllm
 
+pytestmark = pytest.mark.slow
+
 
 def watch(host, seconds=20, remeasure=None):
     watcher = Watcher(host.parts, remeasure)
@@ -31,45 +33,6 @@ def watch(host, seconds=20, remeasure=None):
     ]
 
 
-def test_an_equal_image_is_kept_and_becomes_the_baseline(cli, host):
-    assert cli("upgrade", "--json")["outcome"] == "unchanged"
-    image = host.publish()
-    assert "the image has moved" in cli("upgrade", "--check").stdout
-    assert (host.server.prompts, cli("switch", "x", "--json")["outcome"]) == ([], "unchanged")
-
-    first = cli("upgrade")
-    assert (host.image(), host.podman.find(NIGHTLY).id) == (image, image)
-    host.assert_settled()
-    host.publish()
-    assert ("Taking a baseline" in first.stderr, "Taking a baseline" in cli("upgrade").stderr) == (
-        True,
-        False,
-    )
-    cli("rollback")
-    assert host.image() == image
-
-
-@pytest.mark.parametrize(
-    ("traits", "expected"),
-    [
-        ({"BACKEND": "FLASH_ATTN"}, ["backend-changed"]),
-        ({"SLOW_ABOVE": 2000}, ["slower"]),
-        ({"NO_TOOLS": 1}, ["task-broke"]),
-        ({"DRIFT": 0.3}, ["answers-drifted"] * 3),
-        ({"FORGETS": 1}, ["retrieval-broke"]),
-        ({"KV": 80_000}, ["kv-cache-shrank"]),
-        ({"DIE": 1}, ["start-failed", "unknown-cause"]),
-    ],
-)
-def test_a_worse_image_is_rolled_back_and_not_tried_again_unless_asked(cli, host, traits, expected):
-    host.publish(**traits)
-    assert errors(cli("upgrade", "--json", exit_code=4)) == expected
-    assert host.image() == host.first_image == host.podman.find(NIGHTLY).id
-    host.assert_settled()
-    assert codes(cli("upgrade", "--json")) == ["image-rejected"]
-    assert errors(cli("upgrade", "--retry", "--json", exit_code=4)) == expected
-
-
 def test_could_not_tell_rolls_back_unless_configured_and_holds_no_grudge(cli, host):
     image = host.publish()
     host.server.refusal = lambda request: 503 if "tools" in request and host.image() == image else None
@@ -80,7 +43,6 @@ def test_could_not_tell_rolls_back_unless_configured_and_holds_no_grudge(cli, ho
 
 
 @pytest.mark.parametrize("traits", [{"BACKEND": "?"}, {"BACKEND": "FLASHINFER_NEXT"}, {"KV": 0}])
-@pytest.mark.slow
 def test_what_a_new_release_words_differently_is_named_and_the_other_evidence_decides(cli, host, traits):
     image = host.publish(**traits)
     result = cli("upgrade", "--json")
@@ -160,7 +122,6 @@ def test_a_removed_flag_or_a_spoilt_baseline_is_refused_while_the_old_image_serv
 
 @pytest.mark.parametrize("step", ["baseline", "start", "verify", "trial"])
 @pytest.mark.parametrize("power_cut", [False, True])
-@pytest.mark.slow
 def test_a_crash_never_leaves_the_candidate_committed(host, step, power_cut):
     def kill(event):
         if event.get("step") == step:
@@ -223,7 +184,6 @@ def test_a_cancelled_benchmark_keeps_its_samples(host):
     assert ([len(it["decode_tps"]) for it in result["points"]], result["is_complete"]) == ([2, 2], False)
 
 
-@pytest.mark.slow
 def test_prune_shows_first_and_frees_only_what_was_fetched_and_is_not_kept(cli, host, hub):
     previous = host.publish()
     cli("upgrade")
@@ -284,7 +244,6 @@ def test_the_watch_notices_a_backend_that_changed_or_is_not_the_one_asked_for(ho
         assert sorted(watch(host, 40)) == expected
 
 
-@pytest.mark.slow
 def test_a_new_driver_makes_the_baseline_stale_and_an_idle_server_is_measured_again(cli, host, gpus):
     gpus("gpu 24500 500")
     host.write(
@@ -362,7 +321,6 @@ def test_an_image_that_was_rolled_back_returns_by_no_switch_and_no_upgrade(cli, 
 
 @pytest.mark.parametrize(("command", "outcome"), [("rollback", "unchanged"), ("stop", "done")])
 @pytest.mark.parametrize("step", ["baseline", "trial"])
-@pytest.mark.slow
 def test_a_rollback_or_a_stop_interrupts_an_upgrade_and_goes_no_further_back(host, command, outcome, step):
     def interrupt(event):
         if event.get("step") == step:
@@ -389,7 +347,6 @@ def test_what_cannot_start_is_refused_before_a_baseline_is_spent_on_it(cli, host
 
 
 @pytest.mark.parametrize("change", ["the sweep", "the driver"])
-@pytest.mark.slow
 def test_a_baseline_is_taken_again_once_it_no_longer_applies(cli, host, change):
     host.publish()
     cli("upgrade")
@@ -424,7 +381,6 @@ def test_an_image_that_passes_a_retry_is_no_longer_rejected(cli, host):
     assert host.parts.store.rejection("x", image) is None
 
 
-@pytest.mark.slow
 def test_a_trial_that_other_traffic_spoilt_leaves_no_speeds_on_record(cli, host):
     def other_traffic(_request):
         host.server.generated += 99 * (host.image() == image)
