@@ -1,6 +1,5 @@
 """An upgrade keeps an equal image, and rolls back each kind of worse one."""
 
-
 import pytest
 
 from tests.samples import NIGHTLY, codes, errors
