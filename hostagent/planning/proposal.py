@@ -132,12 +132,13 @@ class Proposer:
         if not demand.needs:
             fits = 0 < ROOM_FOR_THE_UNKNOWN * demand.sizing.certain_bytes(len(room)) <= min(limits)
             return self._wanted if fits else 0
-        # Half way to the top of the estimate's range, so that a first start is very likely to work.
-        doubts = [(need.total.high_bytes - need.total.bytes) // 2 for need in demand.needs]
-        longest = demand.max_context([limit - doubt for limit, doubt in zip(limits, doubts, strict=True)])
         if self._wish.context and demand.would_fit(room, demand.sizing):
             return self._wanted
-        return self._wanted if (longest or 0) >= self._wanted else (longest or 0) // 1024 * 1024
+        # Half way to the top of the estimate's range, so that a first start is very likely to work.
+        doubts = [(need.total.high_bytes - need.total.bytes) // 2 for need in demand.needs]
+        cautious = [limit - doubt for limit, doubt in zip(limits, doubts, strict=True)]
+        longest = demand.max_context(cautious) or 0
+        return self._wanted if longest >= self._wanted else longest // 1024 * 1024
 
     def _finished(self, fit: _Fit) -> dict[str, Setting]:
         settings, demand, shape = dict(fit.settings), fit.demand, self._offer.shape

@@ -55,6 +55,11 @@ class Situation(NamedTuple):
     layers: int
 
 
+def halvings(count: int) -> list[int]:
+    """A quarter of it, a half, and all."""
+    return [max(count // share, 1) for share in (4, 2, 1)]
+
+
 def ordered(
     name: str, values: Sequence[int], current: int, flags: tuple[str, ...], guess: int | None
 ) -> Knob:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from hostagent.config.profile import Profile
 from hostagent.memory.cards import Card
-from hostagent.runtimes.choices import Choice, Knob, Offer, Setting, Situation, ordered
+from hostagent.runtimes.choices import Choice, Knob, Offer, Setting, Situation, halvings, ordered
 from hostagent.runtimes.flags import Flags
 from hostagent.runtimes.llamacpp.arguments import FLASH_ATTENTION, KEY_FLAGS
 from hostagent.runtimes.llamacpp.memory import AUTOMATIC_SLOTS
@@ -65,13 +65,12 @@ def knobs(profile: Profile, situation: Situation) -> Iterator[Knob]:
         yield ordered("gpu_layers", steps, offloaded, KEY_FLAGS["gpu_layers"], layers)
     if is_partial or not situation.has_gpus:
         # Left alone, it takes one thread for each physical core.
-        threads, values = given.integer(*THREAD_FLAGS), [max(cores // share, 1) for share in (4, 2, 1)]
+        threads = given.integer(*THREAD_FLAGS)
         usual = cores if cores <= 4 else cores // 2
-        yield ordered(THREAD_FLAGS[0], values, threads or usual, THREAD_FLAGS, usual)
+        yield ordered(THREAD_FLAGS[0], halvings(cores), threads or usual, THREAD_FLAGS, usual)
     if situation.goal == "throughput":
         clients, slots = situation.clients, profile.slots or given.integer(*KEY_FLAGS["slots"])
-        values = [max(clients // 4, 1), max(clients // 2, 1), clients]
-        yield ordered("slots", values, slots or AUTOMATIC_SLOTS, KEY_FLAGS["slots"], clients)
+        yield ordered("slots", halvings(clients), slots or AUTOMATIC_SLOTS, KEY_FLAGS["slots"], clients)
     batch = given.integer(*BATCH_FLAGS) or 512
     yield ordered(BATCH_FLAGS[0], [128, 512, 2048], batch, BATCH_FLAGS, max(batch, 512))
     if profile.draft and profile.draft.model:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from hostagent.config.profile import Profile
 from hostagent.memory.cards import Card
-from hostagent.runtimes.choices import Choice, Knob, Offer, Setting, Situation, ordered
+from hostagent.runtimes.choices import Choice, Knob, Offer, Setting, Situation, halvings, ordered
 from hostagent.runtimes.flags import Flags
 from hostagent.runtimes.vllm import parsers
 from hostagent.runtimes.vllm.arguments import KEY_FLAGS
@@ -55,15 +55,14 @@ def _task_settings(offer: Offer) -> dict[str, Setting]:
 def knobs(profile: Profile, situation: Situation) -> Iterator[Knob]:
     given = Flags(profile.args)
 
-    def choice(key: str, *values: str, guess: str | None = None) -> Knob:
+    def choice(key: str, *values: str) -> Knob:
         current = (getattr(profile, key) or given.value(*KEY_FLAGS[key]) or "auto").lower()
-        return Knob(key, list(dict.fromkeys([current, *values])), current, KEY_FLAGS[key], False, guess)
+        return Knob(key, list(dict.fromkeys([current, *values])), current, KEY_FLAGS[key], False)
 
     slots = profile.slots or given.integer(*KEY_FLAGS["slots"]) or 256
     if situation.goal == "throughput":
         clients = situation.clients
-        values = [max(clients // 4, 1), max(clients // 2, 1), clients]
-        yield ordered("slots", values, slots, KEY_FLAGS["slots"], max(clients, slots))
+        yield ordered("slots", halvings(clients), slots, KEY_FLAGS["slots"], max(clients, slots))
     batch = given.integer(*BATCH_FLAGS) or 2048
     yield ordered(BATCH_FLAGS[0], [512, 2048, 8192], batch, BATCH_FLAGS, max(batch, 2048))
     if profile.draft:
