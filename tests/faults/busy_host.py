@@ -1,8 +1,10 @@
 """A host on which every step of a switch has something to do, and the operations that are tried on it."""
 
 import contextlib
+import copy
 import fcntl
 import json
+import shutil
 
 from hostagent.agent import standby
 from hostagent.agent.api import status
@@ -16,6 +18,7 @@ from tests import samples
 from tests.injection import Killed
 from tests.machine.vm import free_port
 from tests.simulated_host import SimulatedHost
+from tests.xdg import FOLDERS
 
 IMAGE = "docker.io/org/server:nightly"
 SERVER = {"runtime": "container", "image": IMAGE, "gpus": [0]}
@@ -45,6 +48,12 @@ OPERATIONS = {
         or (Upgrades(host.operations).upgrade, UpgradeRequest())
     ),
 }
+
+
+def _contents(attributes):
+    return {
+        name: copy.copy(value) for name, value in attributes.items() if isinstance(value, dict | set | list)
+    }
 
 
 class BusyHost(SimulatedHost):
@@ -78,9 +87,25 @@ class BusyHost(SimulatedHost):
             samples.write(self.folder, host={"port": self.port, "gateway": True, "groups": {"side": side}})
             self.write_own(b={"group": "side"})
             self.tidy()
-        neighbours = iter([["c"]])
-        monkeypatch.setattr(handover, "starting_neighbours", lambda *_: next(neighbours, []))
+        monkeypatch.setattr(handover, "starting_neighbours", lambda *_: next(self._neighbours, []))
         monkeypatch.setattr(page_cache, "cold_pieces", lambda _: [(str(self.model), 0, 1)])
+        self.close()
+        self._root = self.folder.parents[1]
+        shutil.rmtree(self._root / "saved", ignore_errors=True)
+        for name in FOLDERS.values():
+            shutil.copytree(self._root / name, self._root / "saved" / name, symlinks=True)
+        self._saved = [(part, _contents(vars(part))) for part in (self.systemd, self.podman)]
+
+    def rewind(self):
+        """Back to how it was made, which takes a fraction of the time of making it."""
+        for name in FOLDERS.values():
+            shutil.rmtree(self._root / name)
+            shutil.copytree(self._root / "saved" / name, self._root / name, symlinks=True)
+        for part, saved in self._saved:
+            vars(part).update(_contents(saved))
+        self.waited_s, self._neighbours = 0, iter([["c"]])
+        self.injector.broken.clear()
+        self.restart_daemon()
 
     def _is_parked(self, revision):
         return standby.is_parked(self.parts, revision)

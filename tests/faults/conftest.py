@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import shutil
 import tempfile
 from pathlib import Path
@@ -30,8 +31,13 @@ def fresh_folders(tmp_path, monkeypatch):
 def new_host(fresh_folders, injector, gpus, monkeypatch):
     gpus("gpu 24500 500")
 
-    def make(kind="plain"):
+    @functools.lru_cache(maxsize=1)
+    def prepare(kind):
         fresh_folders()
-        return contextlib.closing(BusyHost(injector, monkeypatch, kind))
+        return BusyHost(injector, monkeypatch, kind)
+
+    def make(kind="plain"):
+        (host := prepare(kind)).rewind()
+        return contextlib.closing(host)
 
     return make
