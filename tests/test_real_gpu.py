@@ -1,13 +1,18 @@
 """Real NVML with real allocations. Run on a host with an NVIDIA card: pytest -m gpu"""
 
 import contextlib
+import ctypes
+import os
+import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from hostagent.agent.rehearsal import server
 from hostagent.agent.switch.handover import Handover
 from hostagent.agent.watch import rules
 from hostagent.agent.watch.tracker import Sighting
@@ -22,21 +27,43 @@ pytestmark = pytest.mark.gpu
 
 # Straight through the driver, so that no CUDA toolkit is needed. It prints CUDA's own total.
 ALLOCATE = """
-import ctypes, sys
+import ctypes, select, sys
 cuda = ctypes.CDLL("libcuda.so.1")
 context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
 assert cuda.cuInit(0) == cuda.cuCtxCreate_v2(ctypes.byref(context), 0, 0) == 0
 assert cuda.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(int(sys.argv[1]))) == 0
 assert cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)) == 0
 print(total.value, flush=True)
+if sys.argv[2:]:
+    module, kernel = ctypes.c_void_p(), ctypes.c_void_p()
+    assert cuda.cuModuleLoadData(ctypes.byref(module), sys.argv[2].encode()) == 0
+    assert cuda.cuModuleGetFunction(ctypes.byref(kernel), module, b"count") == 0
+    while not select.select([0], [], [], 0)[0]:
+        assert cuda.cuLaunchKernel(kernel, 1024, 1, 1, 256, 1, 1, 0, None, None, None) == 0
+        assert cuda.cuCtxSynchronize() == 0
 sys.stdin.read()
 """
+# A kernel that watches the clock for ten million cycles.
+BUSY = """.version 6.0
+.target sm_70
+.address_size 64
+.entry count() {
+    .reg .u64 end, now;
+    .reg .pred is_early;
+    mov.u64 end, %clock64;
+    add.u64 end, end, 10000000;
+again:
+    mov.u64 now, %clock64;
+    setp.lt.u64 is_early, now, end;
+    @is_early bra again;
+    ret;
+}"""
 
 
 @contextlib.contextmanager
-def allocation(size_bytes):
-    command, pipes = [sys.executable, "-c", ALLOCATE, str(size_bytes)], {"stdin": -1, "stdout": -1}
-    with subprocess.Popen(command, env={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, **pipes) as process:
+def allocation(size_bytes, *kernel):
+    command, pipes = [sys.executable, "-c", ALLOCATE, str(size_bytes), *kernel], {"stdin": -1, "stdout": -1}
+    with subprocess.Popen(command, env={**os.environ, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, **pipes) as process:
         process.cuda_total_bytes = int(process.stdout.readline())
         yield process
 
@@ -86,3 +113,23 @@ def test_a_handover_ends_only_when_the_memory_is_back(nvml):
         handover = Handover(SimpleNamespace(nvml=nvml, host=Host), revision)
     assert handover.await_release(revision, revision, lambda: None) is None
     assert nvml.read().cards[0].used_bytes < before + 256 * MIB
+
+
+def test_a_neighbour_disturbs_a_measurement_only_while_it_works(nvml):
+    def looks():
+        time.sleep(2)
+        return [time.sleep(0.3) or nvml.read().disturbance("x", ("0",)) for _ in range(5)]
+
+    with allocation(GIB):
+        assert [look.neighbours for look in looks()] == [()] * 5
+    with allocation(GIB, BUSY):
+        assert all(look.neighbours for look in looks())
+
+
+def test_the_rehearsal_s_server_opens_cuda_and_counts_the_cards(nvml, monkeypatch):
+    ctypes.CDLL("libcuda.so.1")
+    folder = re.search(r" /(\S+)/libcuda\.so", Path("/proc/self/maps").read_text())[1]
+    monkeypatch.setattr(server, "LIBRARY_FOLDERS", (folder,))
+    server.open_gpus(count := len(nvml.read().cards))
+    with pytest.raises(server.GpuUnusableError, match=f"sees {count} of {count + 1}"):
+        server.open_gpus(count + 1)

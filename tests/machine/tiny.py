@@ -10,13 +10,14 @@ ARCHITECTURES = ["llama", "qwen3", "qwen3moe", "gemma2", "gemma3", "deepseek2", 
 EXPERTS = 4
 
 
-def write_tiny(path, architecture="llama", layers=2, width=64, heads=2, kv_heads=1):
-    _Builder(path, architecture, layers, width, heads, kv_heads).build()
+def write_tiny(path, architecture="llama", layers=2, width=64, heads=2, kv_heads=1, vocabulary=0):
+    _Builder(path, architecture, layers, width, heads, kv_heads, vocabulary).build()
     return path
 
 
 class _Builder:
-    def __init__(self, path, architecture, layers, width, heads, kv_heads):
+    def __init__(self, path, architecture, layers, width, heads, kv_heads, vocabulary):
+        self.padding = [f"<unused{number}>" for number in range(vocabulary - len(TOKENS))]
         self.writer = gguf.GGUFWriter(path, architecture)
         self.random = np.random.default_rng(0)
         self.architecture, self.layers, self.width = architecture, layers, width
@@ -27,10 +28,10 @@ class _Builder:
     def build(self):
         self.settings()
         self.tokenizer()
-        self.add("token_embd.weight", len(TOKENS), self.width)
+        self.add("token_embd.weight", len(TOKENS) + len(self.padding), self.width)
         self.add("output_norm.weight", self.width)
         if self.architecture in ("qwen3moe", "deepseek2"):
-            self.add("output.weight", len(TOKENS), self.width)
+            self.add("output.weight", len(TOKENS) + len(self.padding), self.width)
         for layer in range(self.layers):
             shapes = self.state_space() if self.is_state_space(layer) else self.attention()
             for name, shape in {"attn_norm": (self.width,), **shapes, **self.feed_forward(layer)}.items():
@@ -143,15 +144,16 @@ class _Builder:
         values = self.random.normal(0, 0.02, shape)
         if name == "token_embd.weight":
             # Bytes above 127 never win, since llama-server answers 500 to half a character.
-            values[TOKENS.index("<0x80>") : -1] = 0
+            values[TOKENS.index("<0x80>") : len(TOKENS) - 1] = values[len(TOKENS) :] = 0
         is_matrix = len(shape) > 1 and min(shape[-2:]) > 4
         self.writer.add_tensor(name, values.astype(np.float16 if is_matrix else np.float32))
 
     def tokenizer(self):
         kinds = gguf.TokenType
         self.writer.add_tokenizer_model("llama")
-        self.writer.add_token_list(TOKENS)
-        self.writer.add_token_scores([0.0] * len(TOKENS))
+        self.writer.add_token_list(TOKENS + self.padding)
+        self.writer.add_token_scores([0.0] * len(TOKENS + self.padding))
         self.writer.add_token_types(
             [kinds.UNKNOWN, kinds.CONTROL, kinds.CONTROL, *[kinds.BYTE] * 256, kinds.NORMAL]
+            + [kinds.UNUSED] * len(self.padding)
         )

@@ -30,7 +30,8 @@ WITHOUT_TRITON = {
 }
 
 
-def llama_server(release):
+def llama_server(release, with_cuda=False):
+    """With CUDA, it needs the toolkit, and runs only on this machine's kind of card."""
     package, number, commit = LLAMA_RELEASES[release]
     options = {
         "CMAKE_BUILD_TYPE": "Release",
@@ -40,6 +41,7 @@ def llama_server(release):
         "LLAMA_BUILD_COMMIT": commit,
         **dict.fromkeys(["BUILD_SHARED_LIBS", "GGML_NATIVE", "LLAMA_OPENSSL", "LLAMA_BUILD_TESTS"], "OFF"),
         **dict.fromkeys(["LLAMA_BUILD_UI", "LLAMA_USE_PREBUILT_UI", "LLAMA_BUILD_EXAMPLES"], "OFF"),
+        **({"GGML_CUDA": "ON", "CMAKE_CUDA_ARCHITECTURES": "native"} if with_cuda else {}),
     }
 
     def build(folder):
@@ -50,7 +52,7 @@ def llama_server(release):
             _run("ninja", "-C", "build", f"-j{os.cpu_count()}", "llama-server", cwd=source)
             shutil.copy(source / "build/bin/llama-server", folder)
 
-    return cached(f"llama-{release}", [package, options], build) / "llama-server"
+    return cached(f"llama-{release}{'-cuda' * with_cuda}", [package, options], build) / "llama-server"
 
 
 def torch_prefix():

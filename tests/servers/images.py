@@ -1,6 +1,7 @@
 """The real servers as images: an entrypoint, variables, and the folders that they need."""
 
 import hashlib
+import os
 from dataclasses import dataclass, field
 
 from tests.servers import builds
@@ -38,3 +39,8 @@ def vllm(release, with_triton=False):
 def llama(release):
     server = builds.llama_server(release)
     return Image((server.parent,), (str(server),))
+
+
+def llama_on_cuda():
+    server = builds.llama_server(LLAMA_NEW, with_cuda=True)
+    return Image((server.parent,), (str(server),), {"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")})
