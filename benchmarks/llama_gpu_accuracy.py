@@ -58,14 +58,14 @@ def main():
                 if logs := os.environ.get("HOSTAGENT_BENCH_LOGS"):
                     Path(logs, f"{name}-{number}.log").write_text(log)
                 whole, logged = need.total, facts.weights_bytes + facts.kv_bytes + facts.compute_bytes
-                print(
-                    f"{name:15}{need.kv.bytes / facts.kv_bytes - 1:+8.1%}"
-                    f"{need.weights.bytes / facts.weights_bytes - 1:+9.1%}{whole.bytes / used_bytes - 1:+8.1%}"
-                    f"   {whole.bytes / MIB:.0f} ({whole.low_bytes / MIB:.0f} to {whole.high_bytes / MIB:.0f}),"
-                    f" {used_bytes / MIB:.0f}; {(used_bytes - logged) / MIB:.0f}",
-                    settings,
-                    flush=True,
+                errors = (
+                    need.kv.bytes / facts.kv_bytes - 1,
+                    need.weights.bytes / facts.weights_bytes - 1,
+                    whole.bytes / used_bytes - 1,
                 )
+                sizes = (whole.bytes, whole.low_bytes, whole.high_bytes, used_bytes, used_bytes - logged)
+                row = "{:15}{:+8.1%}{:+9.1%}{:+8.1%}   {} ({} to {}), {}; {}"
+                print(row.format(name, *errors, *(size // MIB for size in sizes)), settings, flush=True)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,15 @@ class Locations(NamedTuple):
         return self.state / "gateway"
 
     @property
+    def database(self) -> Path:
+        return self.state / "state.db"
+
+    @property
+    def restoring(self) -> Path:
+        """Where `restore` hands a backup's database to the daemon."""
+        return self.state / "restoring.db"
+
+    @property
     def own_units(self) -> Path:
         """The administrator's folder for systemd's units."""
         return self.quadlets.parents[1] / ("systemd/system" if self.is_system else "systemd/user")

@@ -24,7 +24,7 @@ MODULES = {
     "agent.operations": ["agent.switch.operations", "agent.results"],
     "agent.preflight": ["agent.switch.preflight"],
     "agent.resolve": ["agent.switch.resolve"],
-    "agent.status": ["agent.api.status"],
+    "agent.status": ["agent.api.status", "agent.api.past"],
     "agent.switch": ["agent.switch.transaction", "agent.switch.forward"],
     "agent.takeover": ["agent.switch.takeover"],
     "agent.transport": ["agent.api.transport"],

@@ -131,6 +131,22 @@ class Revision:
         return sum(file.size_bytes for model in self.models for file in model.files)
 
     @property
+    def may_have_own_key(self) -> bool:
+        runtime = RUNTIMES[self.runtime]
+        flags = Flags([*self.entrypoint, *self.args, *self.podman_args]).all
+        return runtime.api_key_variable in dict(self.secrets) or any(
+            "api-key" in flag.name or flag.name in ("--env-file", runtime.settings_flag) for flag in flags
+        )
+
+    @property
+    def given_key_variable(self) -> str | None:
+        """Behind a gateway, a server with no key gets the host's, so that nobody goes round the gateway."""
+        variable = RUNTIMES[self.runtime].api_key_variable
+        return (
+            variable if self.front and not self.may_have_own_key and variable not in dict(self.env) else None
+        )
+
+    @property
     def container_name(self) -> str:
         return f"{self.container}-{self.id}" if self.is_apart else self.container
 

@@ -91,7 +91,7 @@ class SimulatedHost:
         self.systemd.on_job_done = self.operations.on_job_done
         lock, clock = self.operations.lock, lambda: self.waited_s
         self.upkeep = Upkeep(self.parts, lock, self.operations, self.wanted, _at_once, clock)
-        self.watcher = Watcher(self.parts, None, Guard(self.operations, _at_once))
+        self.watcher = Watcher(self.parts, None, Guard(self.operations, _at_once), _at_once)
         self.tidy()
 
     def _take_kernel_lines(self):

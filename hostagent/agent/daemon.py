@@ -40,7 +40,7 @@ def run(locations: Locations) -> None:
 
     upkeep_wanted = threading.Event()
 
-    store = Store(locations.state / "state.db")
+    store = Store(locations.database)
     systemd = Systemd(locations.is_system, lambda unit: operations.on_job_done(unit))
     nvml = Nvml(watches_errors=True)
     parts = Parts(

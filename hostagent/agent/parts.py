@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from hostagent.agent.gateway_control.keeper import Gateways
 from hostagent.config.folder import Configuration, load_host
 from hostagent.config.host import Host
+from hostagent.host import server_key
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES, load_configuration
 
@@ -59,6 +60,8 @@ class Parts:
         )
 
     def api_key(self, revision: Revision) -> str | None:
+        if variable := revision.given_key_variable:
+            return server_key.provide(self.locations.state, variable)
         secret = dict(revision.secrets).get(RUNTIMES[revision.runtime].api_key_variable or "")
         # llama-server takes a list of keys.
         return secret and self.podman.secret(secret).split(",")[0].strip()

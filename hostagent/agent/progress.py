@@ -13,6 +13,7 @@ from hostagent.agent.workers import in_background
 from hostagent.findings import Failure, Finding, Refused
 
 TRANSFER_INTERVAL_S = 0.2
+KEPT_EVENTS = 40
 
 T = TypeVar("T")
 Event = dict[str, Any]
@@ -39,9 +40,14 @@ class Progress:
         """The operation in words, for whoever waits for it or cancels it."""
         self.group: str | None = None
         self.has_begun_a_switch = False
+        self.story: tuple[Event, ...] = ()
+        """Its latest events, for whoever didn't begin it."""
 
     def emit(self, event: str, **details: object) -> None:
-        self._send({"event": event, **details})
+        sent = {"event": event, **details}
+        earlier = (told for told in self.story[-KEPT_EVENTS:] if told["event"] != "transfer")
+        self.story = (*earlier, sent)
+        self._send(sent)
 
     def step(self, name: str, text: str, expected_s: float | None = None) -> None:
         self.emit("step", step=name, text=text, expected_s=expected_s)

@@ -6,8 +6,9 @@ from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from hostagent.exits import Exit
 from hostagent.findings import Finding, Severity
+from hostagent.planning.terms import Difference
 from hostagent.revision import Revision
-from hostagent.state.records import Kind, Outcome, Switch
+from hostagent.state.records import Crash, Kind, Outcome, Switch
 
 Stored = dict[str, Any]
 """A record whose own class defines its keys."""
@@ -65,10 +66,17 @@ class SwitchRecord(Findings):
     phases_s: dict[str, float]
     was_woken: bool
     was_overlapped: bool
+    failed_run: str | None
 
 
 class Switched(SwitchRecord, Verdict):
     url: str | None
+
+
+class Batch(Verdict):
+    """Of a command that switches several groups."""
+
+    switches: list[Switched]
 
 
 class Pulled(Pins, Verdict):
@@ -110,6 +118,8 @@ class UpgradeSkipped(UpgradeCheck):
 
 class UpgradeTried(UpgradeCheck, Switched):
     comparison: Stored | None
+    checks: list[str]
+    """Each one that compared the answers, in words."""
 
 
 class UpgradeRefused(Verdict):
@@ -146,6 +156,7 @@ class KeyResult(TypedDict):
     actor: str
     group: str | None
     revoked_at: float | None
+    last_used_at: float | None
 
 
 class NewKey(KeyResult, Findings):
@@ -173,6 +184,22 @@ class OnStandby(TypedDict):
     since: float
 
 
+class Named(TypedDict):
+    profile: str
+    revision: str
+
+
+class CrashResult(Findings):
+    id: str
+    group: str
+    profile: str
+    revision: str
+    first_at: float
+    last_at: float
+    count: int
+    last_lines: list[str]
+
+
 class GroupStatus(Pins):
     name: str
     state: str
@@ -185,9 +212,27 @@ class GroupStatus(Pins):
     probation_until: float | None
     standby: list[OnStandby]
     lent_to: str | None
+    starts_on_request: bool
+    image_name: str | None
+    """As the profile names it."""
+    served_names: list[str]
+    context: int | None
+    listen: str | None
+    is_exposed: bool | None
+    """Whether it listens beyond loopback."""
+    needs_key: bool | None
+    changes: list[Difference]
+    """What the files say now, against this revision."""
+    rollback_to: Named | None
+    at_boot: Literal["starts", "on-request", "fails", "held", "nothing"]
+    last_crash: CrashResult | None
 
 
 class Status(Findings):
+    version: str
+    mode: Literal["system", "user"]
+    time: float
+    maintenance: Stored | None
     groups: list[GroupStatus]
     gpus: list[Stored]
     driver: str | None
@@ -202,6 +247,29 @@ def listed(findings: Iterable[Finding]) -> list[FindingResult]:
 
 def record_of(switch: Switch) -> SwitchRecord:
     return cast(SwitchRecord, asdict(switch))
+
+
+def batch_of(switches: list[Switched], findings: Iterable[Finding] = ()) -> Batch:
+    is_whole = all(switch["exit_code"] == Exit.DONE for switch in switches)
+    return Batch(
+        switches=switches,
+        findings=[*listed(findings), *(finding for switch in switches for finding in switch["findings"])],
+        exit_code=Exit.DONE if is_whole else Exit.FAILED,
+    )
+
+
+def crash_of(crash: Crash) -> CrashResult:
+    return CrashResult(
+        id=f"c{crash.id}",
+        group=crash.group,
+        profile=crash.profile,
+        revision=crash.revision,
+        first_at=crash.first_at,
+        last_at=crash.last_at,
+        count=crash.count,
+        last_lines=list(crash.last_lines),
+        findings=listed([crash.cause]),
+    )
 
 
 def describe(revision: Revision) -> Pins:

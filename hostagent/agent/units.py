@@ -14,7 +14,8 @@ from hostagent import revision as revisions
 from hostagent.agent.server_units import ServerUnits
 from hostagent.config.folder import Configuration
 from hostagent.findings import Failure, Finding, Invalid, Refused
-from hostagent.host import holds, unit_files
+from hostagent.gateway.door import Door
+from hostagent.host import holds, server_key, unit_files
 from hostagent.host.unit_files import UnitFolder, unwritable
 from hostagent.host.unit_state import STOP_DEADLINE_S as STOP_DEADLINE_S  # Released from here.
 from hostagent.host.unit_state import UnitDetails, UnitState, stop_unit
@@ -98,10 +99,19 @@ class Units:
     def is_installed(self, revision: Revision) -> bool:
         return self._installed_id(revision.profile) == revision.id
 
-    def render(self, revision: Revision, configuration: Configuration) -> str:
+    def render(self, revision: Revision, configuration: Configuration, as_committed: bool = False) -> str:
         neighbours = _neighbours({**self._wanted(configuration), revision.profile: revision})
-        at_boot = revision.id in self._boot_choices(configuration)
+        at_boot = revision.id in self._boot_choices(configuration) or (
+            as_committed and self.starts_at_boot(configuration, revision.group)
+        )
         return quadlet.render_all(revision, neighbours, self._locations.state, at_boot, holds.location)
+
+    def starts_at_boot(self, configuration: Configuration, group: str) -> bool:
+        """While `host.yaml` is broken, the gateway's table still has what it last said."""
+        if configuration.host:
+            return configuration.host.starts_at_boot(group)
+        table = Door(self._locations, group).table()
+        return not (table and table.rules.is_on_demand)
 
     def installed_texts(self, profile: str) -> str:
         """As `render` would show them."""
@@ -188,6 +198,13 @@ class Units:
                 return False
             return True
 
+        # Before any unit names it.
+        for revision in (*(wanted[name] for name in outdated), *on_trial.values()):
+            if variable := revision.given_key_variable:
+                try:
+                    server_key.provide(self._locations.state, variable)
+                except Failure as error:
+                    findings += error.findings
         has_changed, unwritten_servers = self.servers.sync(wanted.values(), on_trial.values())
         self._needs_reload |= has_changed
         findings += unwritten_servers
@@ -288,9 +305,9 @@ class Units:
         return built | wanted
 
     def _boot_choices(self, configuration: Configuration) -> set[str]:
-        host, committed = configuration.host, self._store.committed()
+        committed = {} if self._store.maintenance() else self._store.committed()
         return {
-            revision.id for group, revision in committed.items() if host is None or host.starts_at_boot(group)
+            revision.id for group, revision in committed.items() if self.starts_at_boot(configuration, group)
         }
 
     def _render(self, revision: Revision, neighbours: dict[str, quadlet.Neighbour], at_boot: set[str]) -> str:

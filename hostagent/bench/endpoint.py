@@ -26,6 +26,8 @@ MAX_ANSWER_BYTES = 16 * MIB
 
 Json = dict[str, Any]
 
+_STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+
 
 class RequestFailed(Failure):
     status: int | None = None
@@ -117,12 +119,15 @@ class Endpoint:
     def time_completion(self, request: Json) -> Timing:
         return self._time("/v1/completions", request)
 
+    def stream(self, path: str, request: Json) -> Iterator[Json]:
+        with self._response(path, request | _STREAMED) as response:
+            yield from self._events(response)
+
     def _time(self, path: str, request: Json) -> Timing:
-        streamed = {**request, "stream": True, "stream_options": {"include_usage": True}}
         began, arrivals = time.perf_counter(), list[float]()
         usage: Json = {}
         timings: Json = {}
-        with self._response(path, streamed) as response:
+        with self._response(path, request | _STREAMED) as response:
             for event in self._events(response):
                 if any(map(_has_tokens, event.get("choices") or ())):
                     arrivals.append(time.perf_counter())

@@ -9,6 +9,8 @@ _WORDS = {
     "what": "map boat clock letter bridge engine garden ladder coin window bottle wagon mirror drum lamp",
     "where": "harbour market valley station library mill island castle forest school desert tower cellar",
 }
+LEAST_WORDS = 16
+"""A prompt has these besides its notes."""
 _CHOICES = {part: words.split() for part, words in _WORDS.items()}
 
 

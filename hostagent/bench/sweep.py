@@ -78,7 +78,7 @@ class Sweep:
         began, settings = time.monotonic(), self._settings
         contexts = self._contexts(longest)
         self._report("Warming up")
-        self._warm_up()
+        self._warm_up(max(contexts))
         took_s: dict[int, float] = {}
         # Round by round, so that a slow minute counts as noise at every context, not as a loss at one.
         for repeat in range(settings.repeats):
@@ -122,7 +122,7 @@ class Sweep:
             )
         return default_contexts(longest)
 
-    def _warm_up(self) -> None:
+    def _warm_up(self, longest: int) -> None:
         """Also learns how many tokens the template and each word take."""
         few, many = WARM_UP_WORDS
         try:
@@ -132,6 +132,9 @@ class Sweep:
                 raise
             self._extensions = {}
             short = self._ask(few)
+        # No word takes more tokens than the whole prompt does for each of its words.
+        room = longest - self._settings.output_tokens - short.prompt_tokens
+        many = few + min(max(room * prompts.LEAST_WORDS // short.prompt_tokens, 1), many - few)
         self._tokens_per_word = max((self._ask(many).prompt_tokens - short.prompt_tokens) / (many - few), 0.5)
         self._fixed_tokens = short.prompt_tokens - few * self._tokens_per_word
         # The first estimate rests on few words, so the first long prompt keeps well clear of the limit.

@@ -7,6 +7,8 @@ import click
 
 from hostagent import __version__
 from hostagent.cli import (
+    asking,
+    backups,
     bench,
     changes,
     exports,
@@ -23,9 +25,28 @@ from hostagent.cli.session import Session, command
 from hostagent.findings import Failure
 
 MAX_HOSTS = 200
+TASKS = {
+    "See what runs": ("status", "ask", "logs", "history", "diff", "list"),
+    "Change what runs": ("switch", "rollback", "restart", "stop", "cancel", "pull"),
+    "Write profiles": ("init", "import", "new", "check", "plan", "render"),
+    "Upgrade and measure": ("upgrade", "tune", "bench", "quality"),
+    "Find what is wrong": ("doctor", "diagnose"),
+    "Look after the host": ("key", "hold", "resume", "backup", "restore", "prune", "export"),
+}
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class _ByTask(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(len(name) for names in TASKS.values() for name in names)
+        room = formatter.width - width - 4
+        for task, names in TASKS.items():
+            with formatter.section(task):
+                formatter.write_dl(
+                    [(name.ljust(width), self.commands[name].get_short_help_str(3 * room)) for name in names]
+                )
+
+
+@click.group(cls=_ByTask, context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("--config", type=click.Path(path_type=Path), metavar="DIR", help="The configuration folder.")
 @click.option("--system/--user", "is_system", default=None, help="Use the system's hostagent, or your own.")
 @click.option(
@@ -98,6 +119,8 @@ def relay(session: Session) -> None:
 for each in (
     *changes.COMMANDS,
     *reports.COMMANDS,
+    *asking.COMMANDS,
+    *backups.COMMANDS,
     *profiles.COMMANDS,
     *memory.COMMANDS,
     *bench.COMMANDS,

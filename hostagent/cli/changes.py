@@ -10,7 +10,6 @@ from hostagent.cli.client import Json
 from hostagent.cli.completion import profile_argument
 from hostagent.cli.follow import follow
 from hostagent.cli.session import Session, command
-from hostagent.findings import Invalid
 
 group_option = click.option("--group", metavar="GROUP", help="The group to act on.  [default: main]")
 wait_option = click.option("--wait", is_flag=True, help="If the group or its GPUs are busy, go next.")
@@ -71,6 +70,39 @@ def stop(session: Session, **request: object) -> None:
 
 
 @command()
+@profile_argument
+@group_option
+@wait_option
+@force_option
+def restart(session: Session, **request: object) -> None:
+    """Restart a model as it is, and wait until it answers.
+
+    Running requests finish first, and a gateway holds new ones. It applies no edit; `switch` does.
+    """
+    _operate(session, "restart", request, show_outcome)
+
+
+@command()
+@click.option("--reason", metavar="TEXT", help="Shown to whoever finds the host held.")
+def hold(session: Session, **request: object) -> None:
+    """Free the GPUs for maintenance, until `resume`.
+
+    Stops every group. Neither a request, a switch nor a boot starts anything meanwhile.
+    """
+    result = follow(session.client, "hold", request, expected_key="switches")
+    ending = "The host is held. Nothing starts until `hostagent resume`, not even at boot."
+    session.finish(result, lambda _: show_batch(result, ending), result["exit_code"])
+
+
+@command()
+@force_option
+def resume(session: Session, **request: object) -> None:
+    """Lift the hold, and start what a boot would."""
+    result = follow(session.client, "resume", request, expected_key="switches")
+    session.finish(result, lambda _: show_batch(result, "The host isn't held any more."), result["exit_code"])
+
+
+@command()
 @click.option("--group", metavar="GROUP", help="Cancel only in this group.  [default: all]")
 def cancel(session: Session, **request: object) -> None:
     """End whatever is in flight, whoever started it.
@@ -90,16 +122,10 @@ def pull(session: Session, **request: object) -> None:
 
 def _operate(session: Session, name: str, request: Json, show: Callable[[Json], None]) -> NoReturn:
     if request.get("dry_run") and name != "switch":
-        _require_previews(session)
+        # The daemon of 0.2.1 takes `dry_run` for these commands, and acts all the same.
+        session.require("previews", "preview that command")
     result = follow(session.client, name, request, expected_key="group")
     session.finish(result, show, result["exit_code"])
-
-
-def _require_previews(session: Session) -> None:
-    """The daemon of 0.2.1 takes `dry_run` for these commands, and acts all the same."""
-    if "previews" not in session.client.get("/v1/version").get("features", ()):
-        message = "This daemon can't preview that command, so nothing was done."
-        raise Invalid.of("bad-request", message, "Upgrade it, or restart it if you just have.")
 
 
 def show_outcome(result: Json) -> None:
@@ -110,13 +136,18 @@ def show_outcome(result: Json) -> None:
             text.say(
                 f"{profile} is serving at {result['url']} (revision {result['revision']}, {took}).", "green"
             )
+        case "done" if result["kind"] == "hold":
+            text.say(f"Stopped {previous or 'what was on standby'}.")
         case "done":
-            text.say(
-                f"Stopped {previous}." if previous else "Nothing was running; nothing starts at boot now."
-            )
+            stopped = f"Stopped {previous}." if previous else "Nothing was running."
+            named = "" if result["group"] == "main" else f" --group {result['group']}"
+            text.say(f"{stopped} The group {result['group']} starts nothing at boot now.")
+            text.say(f"To bring it back: hostagent rollback{named}")
         case "unchanged":
             text.say(
-                f"{profile} is already serving at {result['url']}." if profile else "Nothing is running."
+                f"{profile} is already serving at {result['url']}."
+                if profile
+                else f"Nothing is running in the group {result['group']}."
             )
         case "rolled-back" if not previous:
             text.say(
@@ -135,6 +166,14 @@ def show_outcome(result: Json) -> None:
             )
         case outcome:
             text.say(f"{outcome.capitalize()}. Nothing was changed.", "yellow")
+
+
+def show_batch(result: Json, ending: str) -> None:
+    for switch in result["switches"]:
+        show_outcome(switch)
+    text.say(ending)
+    if failed := [switch["group"] for switch in result["switches"] if switch["exit_code"]]:
+        text.say(f"But it didn't succeed for the group {', '.join(failed)}.", "red")
 
 
 def _show_cancelled(result: Json) -> None:
@@ -166,4 +205,4 @@ def _show_pins(result: Json) -> None:
         click.echo(f"  {model['repository']}@{model['commit']}" if model["commit"] else f"  {model['name']}")
 
 
-COMMANDS = (switch, rollback, stop, cancel, pull)
+COMMANDS = (switch, rollback, restart, stop, hold, resume, cancel, pull)

@@ -80,7 +80,10 @@ class Client:
             connection.close()
             fix = f"{self._locations.systemctl} enable --now hostagent.socket hostagent.service"
             if isinstance(error, PermissionError):
-                fix = "Use sudo, or join the group: sudo usermod -aG hostagent $USER, and log in again."
+                fix = (
+                    "Use sudo, or join the group (sudo usermod -aG hostagent $USER) and log in again. "
+                    "For a hostagent of your own, run: systemctl --user enable --now hostagent"
+                )
             message = f"Can't reach the daemon at {path}: {error.strerror or error}."
             raise NoDaemon.of("daemon-unreachable", message, fix) from error
         connection.settimeout(timeout_s)

@@ -28,17 +28,18 @@ def create(session: Session, name: str, group: str | None) -> None:
 
 @command("list")
 def list_(session: Session) -> None:
-    """Show the keys' names."""
+    """Show the keys' names, and when each was last used."""
 
     def show(result: Json) -> None:
         text.show_table(
-            ("NAME", "GROUP", "CREATED", "BY", "REVOKED"),
+            ("NAME", "GROUP", "CREATED", "BY", "LAST USED", "REVOKED"),
             (
                 (
                     key["name"],
                     key["group"] or "all",
                     text.clock(key["created_at"]),
                     key["actor"].partition(" (")[0],
+                    key.get("last_used_at") and text.clock(key["last_used_at"]),
                     key["revoked_at"] and text.clock(key["revoked_at"]),
                 )
                 for key in result["keys"]

@@ -57,7 +57,12 @@ def require_writable(path: Path, option: str = "--output") -> None:
 
 
 def save(content: Json | str, path: Path) -> Path:
+    """A measurement that it replaces is kept, since the old image may be gone by now."""
+    from hostagent.host.disk import keep_aside
+
     try:
+        if not isinstance(content, str) and (copy := keep_aside(path)):
+            text.say(f"{path} existed, and is kept as {copy}.", "yellow")
         path.write_text(
             content if isinstance(content, str) else json.dumps(content, indent=2) + "\n", encoding="utf-8"
         )

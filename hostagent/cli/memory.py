@@ -20,6 +20,11 @@ FACTS = {
     "kv_bytes": "KV cache",
     "became_ready": "Became ready",
 }
+RUNS = {
+    "latest": "its latest run",
+    "crash": "the run that crashed at {when}",
+    "failed-start": "the start that failed at {when}",
+}
 OPTIONAL_FACTS = {
     "draft_attention_backend": "Draft's backend",
     "kv_tokens": "KV tokens",
@@ -49,10 +54,12 @@ def plan(session: Session, profile: str | None, declared: bool) -> None:
 
 @command()
 @click.argument("source", metavar="[LOGFILE | PROFILE | -]", required=False)
-def diagnose(session: Session, source: str | None) -> None:
+@click.option("--latest", is_flag=True, help="Read the latest run, even if an earlier one has failed.")
+def diagnose(session: Session, source: str | None, latest: bool) -> None:
     """Read a server's log: its version, backend and memory, and why it died.
 
-    Takes a saved log, - for standard input, or a profile's last run; by default, the running one's.
+    Takes a saved log, - for standard input, or a profile; by default, any profile. Of a profile it reads
+    the run that last crashed or failed to start, or else the latest.
     Exits with 1 if it finds an error, and with 5 if it doesn't recognise the log.
     """
     if source and (source == "-" or Path(source).exists()):
@@ -60,8 +67,11 @@ def diagnose(session: Session, source: str | None) -> None:
 
         result = offline.diagnose(sys.stdin.buffer if source == "-" else Path(source))
     elif source is None:
-        result = session.client.get("/v1/diagnosis")
-    elif "/" in source or (answer := session.ask_if_possible("/v1/diagnosis", profile=source)) is None:
+        result = session.client.get("/v1/diagnosis", latest=latest or None)
+    elif (
+        "/" in source
+        or (answer := session.ask_if_possible("/v1/diagnosis", profile=source, latest=latest or None)) is None
+    ):
         fix = "Check the path. Reading a profile's last run needs the daemon."
         raise Invalid.of("file-unreadable", f"There is no file {source}.", fix)
     else:
@@ -104,6 +114,11 @@ def _show_diagnosis(result: Json) -> None:
             return "yes" if value else "no"
         return format_bytes(value) if key.endswith("_bytes") else text.printable(str(value))
 
+    if run := result.get("run"):
+        when = result["ended_at"] and text.clock(result["ended_at"])
+        story = f"; see `hostagent history {result['history_id']}`" if result["history_id"] else ""
+        which = RUNS[run].format(when=when)
+        click.secho(f"{result['profile']} (revision {result['revision']}): {which}{story}", bold=True)
     for key, label in (FACTS | OPTIONAL_FACTS).items():
         if key in FACTS or result[key] is not None:
             click.echo(f"{label + ':':19}{shown(key)}")

@@ -10,28 +10,24 @@ from hostagent.config.host import Host, require_group
 from hostagent.exits import Exit
 from hostagent.exporting import endpoints as exported_endpoints
 from hostagent.exporting.kserve import Placement, export
-from hostagent.findings import Finding, Invalid, Refused, Unknown
+from hostagent.findings import Finding, Refused, Unknown
 from hostagent.host import saved_log
 from hostagent.locations import Locations
 from hostagent.memory.cards import Reading
-from hostagent.planning import offers, report
+from hostagent.planning import offers, report, slips
 from hostagent.planning.planner import Planner
 from hostagent.planning.proposal import Proposer, Wish, parsed
 from hostagent.planning.shapes import Shapes, default_hub
 from hostagent.runtimes import RUNTIMES, diagnosis, load_configuration
 
 
-def check(folder: Path) -> tuple[list[str], list[Finding]]:
+def check(folder: Path, only: str | None = None) -> tuple[list[str], list[Finding]]:
     """The profiles' names, and everything wrong with the folder."""
     configuration = load_configuration(folder)
-    findings = list(configuration.findings)
-    for name, profile in configuration.profiles.items() if configuration.host else ():
-        try:
-            revision.build(name, profile, configuration.valid_host(), _read_gpus)
-        except Invalid as error:
-            file = next(str(path) for path in configuration.folder.iterdir() if path.stem == name)
-            findings += (replace(finding, profile=name, file=file, line=1) for finding in error.findings)
-    return configuration.names, findings
+    if only is not None and only not in configuration.names:
+        configuration.profile(only)
+    names = configuration.names if only is None else [only]
+    return names, slips.check(configuration, _read_gpus, names)
 
 
 def render(locations: Locations, name: str) -> str:

@@ -7,18 +7,22 @@ import click
 
 from hostagent.cli import text
 from hostagent.cli.client import Json, segment
-from hostagent.cli.completion import profile_names
+from hostagent.cli.completion import profile_argument, profile_names
 from hostagent.cli.session import Session, command
 from hostagent.exits import Exit
 from hostagent.findings import Invalid, Refused, has_error
 
 
 @command(is_local=True)
-def check(session: Session) -> None:
-    """Validate the configuration, and show every error at once."""
+@profile_argument
+def check(session: Session, profile: str | None) -> None:
+    """Validate the configuration, and show every error at once.
+
+    With PROFILE, leaves out the other profiles. It also warns of paths that this host doesn't have.
+    """
     from hostagent.cli import offline
 
-    names, findings = offline.check(session.locations.config)
+    names, findings = offline.check(session.locations.config, profile)
 
     def show(result: Json) -> None:
         text.show_findings(result["findings"])
@@ -67,17 +71,23 @@ def render(session: Session, profile: str) -> None:
 
 
 def _show_profiles(result: Json) -> None:
-    def notes(row: Json) -> str:
-        marks = [word for word in ("default", "committed") if row[word]]
-        return ", ".join(marks if row["file"] == "valid" else [*marks, f"file {row['file']}"])
+    def cells(row: Json) -> tuple[object, ...]:
+        in_use = row.get("in_use") or {}
+        notes = [word for word in ("default", "committed") if row[word]]
+        notes += (
+            [f"file {row['file']}"]
+            if row["file"] != "valid"
+            else ["file edited"] * in_use.get("is_edited", 0)
+        )
+        unused = "unused" if row["file"] == "valid" else None
+        return (
+            *((row | in_use)[key] for key in ("name", "group", "runtime", "model", "context")),
+            unused if row["state"] == "not-pulled" else row["state"],
+            ", ".join(notes),
+        )
 
-    text.show_table(
-        ("PROFILE", "GROUP", "RUNTIME", "MODEL", "CONTEXT", "STATE", "NOTES"),
-        (
-            (*(row[key] for key in ("name", "group", "runtime", "model", "context", "state")), notes(row))
-            for row in result["profiles"]
-        ),
-    )
+    header = ("PROFILE", "GROUP", "RUNTIME", "MODEL", "CONTEXT", "STATE", "NOTES")
+    text.show_table(header, map(cells, result["profiles"]))
 
 
 COMMANDS = (check, list_, render)

@@ -2,18 +2,21 @@
 
 import contextlib
 import json
+import re
 import time
+from typing import Any
 
 import click
 
-from hostagent.cli import bars, text
-from hostagent.cli.client import Json, NoDaemon, reports_error
-from hostagent.cli.completion import profile_argument
+from hostagent.cli import status_text, text
+from hostagent.cli.client import NoDaemon, reports_error
+from hostagent.cli.completion import profile_argument, profile_names
 from hostagent.cli.session import Session, command
 from hostagent.exits import Exit
 
 WATCH_INTERVAL_S = 2
-COUNT = click.IntRange(0, 1_000_000)
+MOST = 1_000_000
+COUNT = click.IntRange(0, MOST)
 
 
 @command(takes_hosts=True)
@@ -25,45 +28,107 @@ def status(session: Session, watch: bool) -> None:
 
         if watch:
             raise click.UsageError("--watch takes one host.")
-        fleet.report(session, "/v1/status", _show_status)
+        fleet.report(session, "/v1/status", status_text.show)
     if watch:
         with contextlib.suppress(KeyboardInterrupt):
             _keep_showing(session)
         return
     result = session.client.get("/v1/status")
-    session.finish(result, _show_status, Exit.FAILED if reports_error(result["findings"]) else Exit.DONE)
+    session.finish(result, status_text.show, Exit.FAILED if reports_error(result["findings"]) else Exit.DONE)
 
 
 @command()
-@profile_argument
+@click.argument("profile", metavar="[PROFILE | ID]", required=False, shell_complete=profile_names)
 @click.option(
     "-n", "--limit", type=COUNT, metavar="N", default=20, show_default=True, help="How many to show."
 )
 def history(session: Session, profile: str | None, limit: int) -> None:
-    """Show past switches and findings."""
-    session.finish(session.client.get("/v1/history", profile=profile, limit=limit), _show_history)
+    """Show past switches, crashes and findings.
+
+    With an ID from its first column, tells that story in full, with the revision's settings.
+    """
+    from hostagent.cli import history_text
+
+    if profile and re.fullmatch(r"[cC]?\d{1,15}", profile, re.ASCII) and not _is_profile(session, profile):
+        session.finish(session.client.get(f"/v1/history/{profile.lower()}"), history_text.show_story)
+    result = session.client.get("/v1/history", profile=profile, limit=limit)
+    session.finish(result, lambda _: history_text.show_history(result, limit))
+
+
+@command()
+@click.argument("sides", metavar="[[OLD] NEW]", nargs=-1, shell_complete=profile_names)
+def diff(session: Session, sides: tuple[str, ...]) -> None:
+    """Show what a switch would change, in a profile's own terms.
+
+    With no argument, compares what runs with its files. NEW, a profile or a revision, is compared with
+    what runs in its group, or with OLD.
+    """
+    from hostagent.cli import history_text
+
+    if len(sides) > 2 or "" in sides:
+        raise click.UsageError("Name up to two profiles or revisions.")
+    old, new = (None, None, *sides)[-2:]
+    session.finish(session.client.get("/v1/diff", old=old, new=new), history_text.show_diffs)
 
 
 @command()
 @profile_argument
+@click.option("--group", metavar="GROUP", help="Whose running server or gateway.  [default: main]")
 @click.option("-f", "--follow", is_flag=True, help="Keep printing new lines.")
 @click.option(
-    "-n", "--lines", type=COUNT, metavar="N", default=100, show_default=True, help="How many to show."
+    "-n", "--lines", type=COUNT, metavar="N", help="How many to show.  [default: 100; all with --since]"
 )
-def logs(session: Session, profile: str | None, follow: bool, lines: int) -> None:
+@click.option(
+    "--since", metavar="WHEN", help="From then on: 2h, today, yesterday, 09:30 or 2026-12-24 09:30."
+)
+@click.option("--previous", is_flag=True, help="The run before the latest, such as one that crashed.")
+@click.option("--all", "all_lines", is_flag=True, help="Keep Podman's event records.")
+@click.option("--gateway", is_flag=True, help="The gateway's log of requests, instead of a server's.")
+def logs(session: Session, lines: int | None, since: str | None, all_lines: bool, **options: Any) -> None:
     """Show a server's log; by default, the running one's."""
+    if options["gateway"] and (options["profile"] or options["previous"]):
+        raise click.UsageError("--gateway takes neither a profile nor --previous. Use --group.")
+    if options["previous"] and options["follow"]:
+        raise click.UsageError("A run that has ended can't be followed.")
+    if since or options["previous"] or options["gateway"] or options["group"]:
+        session.require("log-filters", "filter a log")
+    given = {**options, "all": all_lines, "since": since and _moment(since)}
+    query = {key: value for key, value in given.items() if value}
+    query["lines"] = (MOST if since else 100) if lines is None else lines
+    is_empty = True
     with contextlib.suppress(KeyboardInterrupt):
-        for entry in session.client.stream("/v1/logs", profile=profile, lines=lines, follow=follow or None):
-            line = f"{text.clock(entry['time'])} {entry['message']}"
+        for entry in session.client.stream("/v1/logs", **query):
+            line, is_empty = f"{text.clock(entry['time'])} {entry['message']}", False
             click.echo(
                 json.dumps({key: entry[key] for key in ("time", "message")}) if session.as_json else line
             )
+        if is_empty and lines != 0:
+            text.say("The journal has no such lines.")
+
+
+def _moment(when: str) -> int:
+    import datetime
+
+    from hostagent.config.values import parse_seconds
+
+    word, today = when.strip().lower(), datetime.date.today()
+    days = {"today": today, "yesterday": today - datetime.timedelta(days=1)}
+    with contextlib.suppress(ValueError, OverflowError):
+        if re.fullmatch(r"-?[\d.]+ ?[a-z]+( ago)?", word):
+            return int(time.time() - parse_seconds(word.removeprefix("-").removesuffix(" ago")))
+        dated = f"{today} {word:0>5}" if re.match(r"\d\d?:", word) else str(days.get(word, when.strip()))
+        return max(int(datetime.datetime.fromisoformat(dated).timestamp()), 1)
+    raise click.BadParameter("Write it like 90m, 2h, today, 09:30 or 2026-12-24 09:30.", param_hint="--since")
+
+
+def _is_profile(session: Session, name: str) -> bool:
+    return any(row["name"] == name for row in session.client.get("/v1/profiles")["profiles"])
 
 
 def _keep_showing(session: Session) -> None:
     while True:
         try:
-            result, show = session.client.get("/v1/status"), _show_status
+            result, show = session.client.get("/v1/status"), status_text.show
         except NoDaemon as error:
             result, show = error.report(), text.show_failure
         if session.as_json:
@@ -74,90 +139,4 @@ def _keep_showing(session: Session) -> None:
         time.sleep(WATCH_INTERVAL_S)
 
 
-def _show_status(result: Json) -> None:
-    text.show_table(
-        ("GROUP", "PROFILE", "STATE", "FOR", "URL", "REVISION", "COMMITTED"),
-        (
-            (
-                group["name"],
-                group["profile"],
-                group["state"],
-                group["since"] and text.duration(max(time.time() - group["since"], 0)),
-                group["url"],
-                group["revision"],
-                group["committed"],
-            )
-            for group in result["groups"]
-        ),
-    )
-    for group in result["groups"]:
-        if gateway := group.get("gateway"):
-            is_asleep = gateway["on_demand"] and group["state"] == "stopped"
-            doing = (
-                "starts it on the next request"
-                if is_asleep
-                else f"has {gateway['running']} request(s) running"
-            )
-            click.echo(f"The gateway of {group['name']} {doing}, and {gateway['waiting']} waiting.")
-        for sleeper in group.get("standby", ()):
-            since = text.duration(max(time.time() - sleeper["since"], 0))
-            click.echo(
-                f"{sleeper['profile']} (revision {sleeper['revision']}) has been on standby for {since}."
-            )
-        if until := group.get("probation_until"):
-            left = text.duration(max(until - time.time(), 0))
-            click.echo(f"{group['profile']} is on probation for {left} more; if it fails, it is rolled back.")
-    # An older daemon names only one.
-    for switch in filter(None, result.get("switches", [result["switch"]])):
-        click.echo(f"Under way: {_action(switch)} by {switch['actor']}, at the step {switch['step']}.")
-    if result["gpus"]:
-        click.echo()
-        bars.show_gpus(result["gpus"], with_parts=False)
-    text.show_findings(result["findings"])
-
-
-def _show_history(result: Json) -> None:
-    def causes(switch: Json) -> str:
-        codes = [finding["code"] for finding in switch["findings"]]
-        marks = {"forced": "forced", "was_woken": "woken", "was_overlapped": "overlapped"}
-        phases = [f"{name} {text.duration(seconds)}" for name, seconds in switch.get("phases_s", {}).items()]
-        return ", ".join([*(word for key, word in marks.items() if switch.get(key)), *codes, *phases])
-
-    text.show_table(
-        ("WHEN", "WHAT", "REVISION", "FROM", "OUTCOME", "TOOK", "BY", "NOTES"),
-        (
-            (
-                text.clock(switch["started_at"]),
-                _action(switch),
-                switch["revision"],
-                switch["previous_profile"],
-                switch["outcome"] or f"at {switch['step']}",
-                None if switch["duration_s"] is None else text.duration(switch["duration_s"]),
-                switch["actor"].partition(" (")[0],
-                causes(switch),
-            )
-            for switch in reversed(result["switches"])
-        ),
-    )
-    if result["findings"]:
-        click.echo()
-        text.show_table(
-            ("OPENED", "CLEARED", "FINDING", ""),
-            (
-                (
-                    text.clock(episode["opened_at"]),
-                    text.clock(episode["cleared_at"]) if episode["cleared_at"] else "still open",
-                    episode["code"],
-                    episode["message"].partition("\n")[0],
-                )
-                for episode in reversed(result["findings"])
-            ),
-        )
-
-
-def _action(switch: Json) -> str:
-    joint = " to" if switch["kind"] in ("switch", "rollback") else ""
-    return f"{switch['kind']}{joint} {switch['profile'] or switch['group']}"
-
-
-COMMANDS = (status, history, logs)
+COMMANDS = (status, history, diff, logs)

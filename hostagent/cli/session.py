@@ -13,7 +13,7 @@ from hostagent import locations
 from hostagent.cli import text
 from hostagent.cli.client import Client, Json, NoDaemon
 from hostagent.exits import Exit
-from hostagent.findings import Failure
+from hostagent.findings import Failure, Invalid
 
 
 class Session:
@@ -47,6 +47,12 @@ class Session:
             if is_alone and not self.hosts:
                 return None
             raise
+
+    def require(self, feature: str, action: str) -> None:
+        """For options that an older daemon would pass over in silence."""
+        if feature not in self.client.get("/v1/version").get("features", ()):
+            message = f"This daemon can't {action}, so nothing was done."
+            raise Invalid.of("bad-request", message, "Upgrade it, or restart it if you just have.")
 
     def finish(self, result: Json, show: Callable[[Json], None], exit_code: int = Exit.DONE) -> NoReturn:
         if self.as_json:

@@ -43,6 +43,17 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: 
         click.secho(indent + line, bold=number == 0)
 
 
+def show_fields(fields: Sequence[tuple[str, str]], indent: str = "") -> None:
+    width = max((len(label) for label, _ in fields), default=0) + 2
+    for label, value in fields:
+        click.echo(f"{indent}{click.style(printable(label).ljust(width), dim=True)}{printable(value)}")
+
+
+def action(switch: Json) -> str:
+    joint = " to" if switch["kind"] in ("switch", "rollback") else ""
+    return f"{switch['kind']}{joint} {switch['profile'] or switch['group']}"
+
+
 def duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f} s"

@@ -64,17 +64,18 @@ def upgrade(session: Session, to: str | None, report: Path | None, **request: An
 
 @command()
 @click.option("-y", "--yes", is_flag=True, help="Remove them without asking.")
+@click.option("--caches", is_flag=True, help="Also free the compile caches of profiles that aren't running.")
 @wait_option
-def prune(session: Session, yes: bool, wait: bool) -> None:
-    """Free images and models that hostagent fetched and no kept revision needs.
+def prune(session: Session, yes: bool, **request: bool) -> None:
+    """Free the images, models and compile caches that nothing needs any more.
 
     It shows them first, and removes nothing unless you agree or give --yes.
     """
-    result = follow(session.client, "prune", {"dry_run": not yes, "wait": wait}, expected_key="items")
+    result = follow(session.client, "prune", {"dry_run": not yes, **request}, expected_key="items")
     if result["items"] and not yes and session.is_attended:
         _show_items(result["items"])
         click.confirm("Remove them?", abort=True, err=True)
-        result = follow(session.client, "prune", {"wait": wait}, expected_key="items")
+        result = follow(session.client, "prune", request, expected_key="items")
     session.finish(result, _show_pruned)
 
 
@@ -122,13 +123,17 @@ def _show_upgrade(result: Json, with_findings: bool) -> None:
     if with_findings:
         text.show_findings(result["findings"], to_errors=True)
     if result.get("moved") is False:
-        click.echo(f"{result['profile']} has the newest image: {result['current']['image']}")
+        image = result["current"]["image"]
+        has = "the newest image" if "@" in image else "the image that its tag names here; no registry has it"
+        click.echo(f"{result['profile']} has {has}: {image}")
     elif result.get("moved"):
         click.echo(f"{result['profile']}: the image has moved")
         for label, side in (("from", result["current"]), ("to", result["candidate"])):
             click.echo(f"  {label:4} {side['image']} ({side['version'] or 'version unknown'})")
         if "hold" in result and "outcome" not in result:
             _show_hold(result["hold"])
+    for check in result.get("checks", ()):
+        click.echo(check)
     if result.get("comparison"):
         measuring.show_comparison(result["comparison"])
     if "duration_s" in result:

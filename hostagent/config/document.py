@@ -3,6 +3,7 @@
 Scalars stay text, so `no`, `1.10` and `010` reach a server as they were typed.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -31,6 +32,18 @@ PASTED_FROM_A_PAGE = (
         "Type the space again.",
     ),
 )
+
+COMMON_SLIPS = (
+    (r" *\t", "This line is indented with a tab.", "Indent with spaces."),
+    (r" *[\w-]+:[^\s#]", "The colon after a key needs a space.", "Write it like `key: value`."),
+    (r" *[\w-]+ *= *\S", "YAML has a colon where this line has =.", "Write it like `key: value`."),
+    (
+        r""" *[\w-]+: +([^\s"'#{[|>][^#]*: |[@`%*])""",
+        "This value would be taken for more YAML.",
+        "Put single quotes around it.",
+    ),
+)
+QUOTED_CHARACTERS = 100
 
 Value: TypeAlias = "str | list[Value] | dict[str, Value]"
 Place: TypeAlias = tuple[str | int, ...]
@@ -86,14 +99,31 @@ def parse(path: Path, content: bytes, keeps_spelling: bool = False) -> Document:
     try:
         return Document(path, reader.document(), reader.lines, tuple(reader.duplicates))
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        message = f"Not valid YAML: {error.problem} {error.context or ''}".strip() + "."
-        fix = "Indent with spaces, and quote values that contain ': ' or start with a symbol."
-        raise _invalid(path, mark.line + 1 if mark else 1, "yaml-syntax", message, fix) from error
+        raise _syntax_error(path, text, error) from error
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, max(text.find(chr(error.character)), 0)) + 1
         message = f"YAML doesn't allow the character U+{error.character:04X}."
         raise _invalid(path, line, "yaml-syntax", message, "Remove it.") from error
+
+
+def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> Invalid:
+    """The parser stops where it can't go on, which may be the line after the slip."""
+    lines, marks = text.split("\n"), [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
+    last = min(marks[0], len(lines) - 1) if marks else 0
+    before = next((number for number in reversed(range(last)) if lines[number].strip()), last)
+    for number, (pattern, message, fix) in itertools.product((last, before, *marks[1:]), COMMON_SLIPS):
+        if number < len(lines) and re.match(pattern, lines[number]):
+            return _invalid(path, number + 1, "yaml-syntax", message + _quote(lines[number]), fix)
+    fix = "Indent with spaces, and quote values that contain ': ' or start with a symbol."
+    if "quoted scalar" in (error.context or "") or "flow" in (error.context or ""):
+        last, fix = min(marks[-1], last), "Close the quote or the bracket that opens on this line."
+    message = f"Not valid YAML: {error.problem} {error.context or ''}".strip() + "."
+    return _invalid(path, last + 1, "yaml-syntax", message + _quote(lines[last]), fix)
+
+
+def _quote(line: str) -> str:
+    may_be_secret = re.search(r"(?i)token|key|secret|passw|hf_|sk-|://", line)
+    return f"\n  | {line.rstrip()[:QUOTED_CHARACTERS]}" if line.strip() and not may_be_secret else ""
 
 
 def decode(path: Path, content: bytes) -> str:

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from hostagent.config import document, values
 from hostagent.config.document import Place
+from hostagent.config.gateway import ALL_GROUPS
 from hostagent.config.host import MAIN_GROUP, Host, require_group
 from hostagent.config.inheritance import with_ancestors
+from hostagent.config.misplaced import Advise, explained
 from hostagent.config.names import ACTIVE, is_yaml
 from hostagent.config.profile import Profile
 from hostagent.config.settings import Settings, Validated, validate
@@ -62,22 +64,28 @@ class Configuration:
             raise Invalid.of("unknown-profile", message, suggest(name, self.names))
         return self.profiles[name]
 
+    def default_of(self, group: str) -> str | None:
+        """A group's only profile is its default, unless a broken file may be a second."""
+        if not self.host or group not in self.host.group_names:
+            return None
+        members = [name for name, profile in self.profiles.items() if profile.group == group]
+        return self.host.default_of(group) or (members[0] if len(members) == 1 and not self.broken else None)
+
     def default(self, group: str) -> str:
-        host = self.valid_host()
-        require_group(group, host.group_names)
-        if name := host.default_of(group):
+        require_group(group, self.valid_host().group_names)
+        if name := self.default_of(group):
             return name
         fix = "Name a profile, or set `default` in host.yaml."
         raise Invalid.of("no-default", f"The group {group} has no default profile.", fix)
 
 
-def load(folder: Path, review: Review) -> Configuration:
+def load(folder: Path, review: Review, advise: Advise | None = None) -> Configuration:
     """A switch asks several times, so a folder that hasn't changed isn't read again."""
     state = fingerprint(folder)
     # Two writes within one tick of the file system's clock would look like one.
     if state is None or any(abs(time.time_ns() - changed_ns) < SETTLED_NS for *_, changed_ns in state):
-        return _load(folder.absolute(), review)
-    return _load_settled(folder.absolute(), review, state)
+        return _load(folder.absolute(), review, advise)
+    return _load_settled(folder.absolute(), review, advise, state)
 
 
 def fingerprint(folder: Path) -> frozenset[tuple[str, int, int]] | None:
@@ -91,11 +99,11 @@ def fingerprint(folder: Path) -> frozenset[tuple[str, int, int]] | None:
 
 
 @functools.lru_cache(maxsize=1)
-def _load_settled(folder: Path, review: Review, _state: object) -> Configuration:
-    return _load(folder, review)
+def _load_settled(folder: Path, review: Review, advise: Advise | None, _state: object) -> Configuration:
+    return _load(folder, review, advise)
 
 
-def _load(folder: Path, review: Review) -> Configuration:
+def _load(folder: Path, review: Review, advise: Advise | None) -> Configuration:
     try:
         files = _files_by_name(folder)
     except Invalid as error:
@@ -103,6 +111,7 @@ def _load(folder: Path, review: Review) -> Configuration:
 
     host_files = files.pop("host", [])
     host, host_findings = _load_host(host_files, files)
+    host_findings = [explained(finding, Host) for finding in host_findings]
     profiles: dict[str, Profile] = {}
     containers: dict[str, str] = {}
     findings: list[Finding] = []
@@ -110,14 +119,18 @@ def _load(folder: Path, review: Review) -> Configuration:
         try:
             profile = _load_profile(name, files, review, host, containers)
         except Invalid as error:
-            findings += (replace(finding, profile=name) for finding in error.findings)
+            findings += (
+                replace(explained(finding, Profile, advise), profile=name) for finding in error.findings
+            )
         else:
             profiles[name] = profile
             containers[profile.container_name(name)] = name
     findings.sort(key=lambda finding: (finding.file or "", finding.line or 0))
     broken = frozenset(files.keys() - profiles.keys())
-    # A server on standby keeps a port of its own, and has routes that clients mustn't reach.
-    host = host and host.with_gateways({profile.group for profile in profiles.values() if profile.standby})
+    if host:
+        # A server on standby keeps a port of its own, and has routes that clients mustn't reach.
+        apart = {profile.group for profile in profiles.values() if profile.standby}
+        host = host.with_gateways(apart.union(*map(host.offered_by, host.group_names)))
     return Configuration(folder, host, profiles, broken, (*host_findings, *findings))
 
 
@@ -195,7 +208,7 @@ def _load_host(paths: list[Path], profile_names: Iterable[str]) -> tuple[Host | 
     host = file.settings or Host()
     errors = _findings(file, [*_group_clashes(host), *_loans(host)])
     # A default or an alias that names nothing hinders only whoever asks for it.
-    defaults = [file.document.finding(*mistake) for mistake in _missing_profiles(host, list(profile_names))]
+    defaults = [file.document.finding(*mistake) for mistake in _missing_names(host, list(profile_names))]
     return (None if errors else host), errors + defaults
 
 
@@ -244,15 +257,21 @@ def _place(group: str, *keys: str) -> Place:
     return keys if group == MAIN_GROUP else ("groups", group, *keys)
 
 
-def _missing_profiles(host: Host, profile_names: list[str]) -> Iterator[Mistake]:
+def _missing_names(host: Host, profile_names: list[str]) -> Iterator[Mistake]:
     for group in host.group_names:
         if (default := host.default_of(group)) and default not in profile_names:
             message = f"The default profile {default} has no file."
             yield Mistake(
                 _place(group, "default"), "unknown-profile", message, suggest(default, profile_names)
             )
+        offered = gateway.groups if (gateway := host.gateway_of(group)) else ()
+        for name in offered:
+            if name.lower() not in (ALL_GROUPS, *map(str.lower, host.group_names)):
+                fix = suggest(name, [ALL_GROUPS, *host.group_names])
+                place = _place(group, "gateway", "groups")
+                yield Mistake(place, "unknown-group", f"There is no group {name}.", fix)
         known = [*profile_names, ACTIVE]
-        for name, alias in gateway.aliases.items() if (gateway := host.gateway_of(group)) else ():
+        for name, alias in gateway.aliases.items() if gateway else ():
             for meant in alias.chain:
                 if meant not in known:
                     message = f"The alias {name} names {meant}, which has no file."

@@ -2,16 +2,31 @@
 
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from hostagent.base.sizes import MIB
 from hostagent.config import values
 from hostagent.config.settings import Settings
 
 SERVER_PORT_OFFSET = 10_000
+ALL_GROUPS = "all"
 
 _Path = Annotated[
     str, values.scalar(values.matching(r"/[\w./@+-]{1,1000}", "a plain, absolute path", "Begin it with /."))
+]
+_Route = Annotated[
+    str, values.scalar(values.matching(r"/[\w./@+-]{0,1000}", "a plain route", "Write it like /predict."))
+]
+_Origin = Annotated[
+    str,
+    values.scalar(
+        values.matching(
+            r"\*|[A-Za-z][\w+.-]{0,30}://[\w.:\[\]-]{1,260}/?",
+            "an origin",
+            "Write it like https://chat.example.org, with no path.",
+        )
+    ),
+    AfterValidator(lambda origin: origin.lower().removesuffix("/")),
 ]
 _ModelName = Annotated[
     str, values.scalar(values.matching(r"[!-~]{1,200}", "a model's name", "Use no spaces."))
@@ -40,6 +55,15 @@ def _switched(value: object) -> object:
     return ({} if values.parse_switch(value) else None) if isinstance(value, str) else value
 
 
+def _origins(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    try:
+        return ["*"] * values.parse_switch(value)
+    except values.BadValue:
+        return [value]
+
+
 class Gateway(Settings):
     server_port: values.Port | None = None
     aliases: dict[_ModelName, Annotated[Alias, BeforeValidator(_alias)]] = Field(default_factory=dict)
@@ -53,7 +77,12 @@ class Gateway(Settings):
     max_buffered_bytes: values.Size = Field(default=256 * MIB, alias="max_buffered")
     keys: Annotated[str, values.scalar(values.choice("auto", "required", "off"))] = "auto"
     tls: Tls | None = None
-    paths: tuple[_Path, ...] = ()
+    paths: tuple[_Route, ...] = ()
+    groups: values.Names = ()
+    origins: Annotated[tuple[_Origin, ...], BeforeValidator(_origins)] = Field(default=(), alias="cors")
+    open_health: values.Switch = False
+    web_page: values.Switch = False
+    logs_requests: values.Switch = Field(default=True, alias="log")
 
     def needs_key(self, is_exposed_or_has_keys: bool) -> bool:
         return self.keys == "required" or (self.keys == "auto" and is_exposed_or_has_keys)

@@ -3,16 +3,17 @@
 from collections.abc import Collection
 from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from hostagent.config import values
-from hostagent.config.gateway import Gateway, OptionalGateway
+from hostagent.config.gateway import ALL_GROUPS, Gateway, OptionalGateway
 from hostagent.config.settings import Settings
 from hostagent.findings import Invalid, suggest
 
 MAIN_GROUP = "main"
 
 Start = Annotated[str, values.scalar(values.choice("boot", "on-demand"))]
+Event = Annotated[str, values.scalar(values.choice("errors", "rollbacks", "crashes", "all"))]
 
 
 class Group(Settings):
@@ -60,6 +61,10 @@ class Notify(Settings):
     command: values.Command = ()
     webhook: values.Url | None = None
     webhook_secret: values.Name | None = None
+    events: Annotated[tuple[Event, ...], BeforeValidator(values.as_list)] = ()
+
+    def wants(self, event: str) -> bool:
+        return event in self.events or "all" in self.events
 
 
 class Metrics(Settings):
@@ -103,6 +108,13 @@ class Host(Settings):
 
     def gateway_of(self, group: str) -> Gateway | None:
         return self.group(group).gateway if group in self.group_names else None
+
+    def offered_by(self, group: str) -> tuple[str, ...]:
+        """The other groups whose models this one's gateway offers."""
+        named = {name.lower() for name in gateway.groups} if (gateway := self.gateway_of(group)) else set()
+        return tuple(
+            name for name in self.group_names if name != group and {name.lower(), ALL_GROUPS} & named
+        )
 
     def lenders_of(self, group: str) -> tuple[str, ...]:
         return self.group(group).borrows if group in self.group_names else ()

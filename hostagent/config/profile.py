@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo
 
 from hostagent.config import values
 from hostagent.config.defaults import DEFAULT_OUTPUT_TOKENS, DEFAULT_REPEATS
@@ -203,7 +203,9 @@ class Profile(Settings):
 
     entrypoint: values.Command = ()
     args: values.Command = ()
-    env: dict[values.Variable, values.Text] = Field(default_factory=dict)
+    env: Annotated[dict[values.Variable, values.Text], BeforeValidator(values.as_variables)] = Field(
+        default_factory=dict
+    )
     secrets: dict[values.Variable, values.Name] = Field(default_factory=dict)
     volumes: tuple[Annotated[Mount, PlainValidator(_volume)], ...] = ()
     network: Annotated[str, scalar(values.choice("private", "host"))] = "private"

@@ -199,6 +199,10 @@ def parse_format(text: str) -> int:
     return FORMAT
 
 
+def as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
 def _split_command(value: object) -> object:
     try:
         return shlex.split(value.replace("\\\n", " ")) if isinstance(value, str) else value
@@ -206,7 +210,22 @@ def _split_command(value: object) -> object:
         raise BadValue(f"Can't split this into arguments: {error}.", "Write it as a list.") from error
 
 
+def as_variables(value: object) -> object:
+    """Compose also writes them as a list of NAME=value."""
+    if not isinstance(value, list):
+        return value
+    pairs = [item.partition("=") if isinstance(item, str) else ("", "", "") for item in value]
+    if not all(sign for _, sign, _ in pairs):
+        raise BadValue("Each item of a list needs its value.", "Write it like {NAME: value} or [NAME=value].")
+    if len(variables := {name: text for name, _, text in pairs}) < len(pairs):
+        raise BadValue("A variable is listed twice.", "Keep one of them.")
+    return variables
+
+
 def _list_of_gpus(value: object) -> object:
+    if isinstance(value, str) and not value.strip().isdigit():
+        message = f"{quoted(value)} isn't a list of GPUs. The plan needs to know each one."
+        raise BadValue(message, "Write their indexes from `nvidia-smi -L`, like [0, 1], or [] for none.")
     if isinstance(value, str):
         raise BadValue(f"{quoted(value)} could be a count or an index.", "Write a list, like [0] or [0, 1].")
     return value
@@ -248,7 +267,5 @@ Format = Annotated[int, scalar(parse_format)]
 GpuId = Annotated[str, scalar(parse_gpu)]
 GpuIds = Annotated[tuple[GpuId, ...], BeforeValidator(_list_of_gpus), AfterValidator(_distinct)]
 Command = Annotated[tuple[Annotated[str, scalar(parse_argument)], ...], BeforeValidator(_split_command)]
-Names = Annotated[
-    tuple[Name, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-]
+Names = Annotated[tuple[Name, ...], BeforeValidator(as_list)]
 """Also written as one name."""

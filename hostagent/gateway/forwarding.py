@@ -1,15 +1,18 @@
 """Sends a request to its server, once, and passes the answer back as it comes."""
 
 import asyncio
+import contextlib
 import socket
 import struct
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 
 import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
 from yarl import URL
 
+from hostagent.gateway import access
+from hostagent.gateway.access import KEY_PROTOCOL
 from hostagent.gateway.refusal import Refusal
 from hostagent.gateway.table import Server
 
@@ -58,38 +61,79 @@ class Forwarder:
     async def send(
         self, request: web.BaseRequest, content: bytes | bytearray | Pieces, server: Server, swaps_key: bool
     ) -> aiohttp.ClientResponse:
-        dropped = _HOP_BY_HOP | {"content-length", "expect"} | (_KEY_HEADERS if swaps_key else set())
-        headers = CIMultiDict(
-            header for header in request.headers.items() if header[0].lower() not in dropped
-        )
-        if swaps_key and server.api_key:
-            headers["Authorization"] = f"Bearer {server.api_key}"
+        headers = _headers(request, server, swaps_key)
         pieces = [content] if isinstance(content, bytes | bytearray) else content
         if size_bytes := sum(map(len, pieces)):
             headers["Content-Length"] = str(size_bytes)
         data = _parts(pieces) if size_bytes > PART_BYTES else b"".join(pieces) or None
-        url = URL(f"http://127.0.0.1:{server.port}{request.rel_url.raw_path_qs}", encoded=True)
-        try:
+        with _explained(server):
             return await self._session.request(
-                request.method, url, headers=headers, data=data, allow_redirects=False
+                request.method, _url(request, server), headers=headers, data=data, allow_redirects=False
             )
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise NeverSent from error
-        except (aiohttp.ClientError, ValueError):
-            raise _broke_off(server.profile) from None
+
+    async def open_socket(
+        self, request: web.BaseRequest, server: Server, swaps_key: bool, model: str | None, max_bytes: int
+    ) -> aiohttp.ClientWebSocketResponse:
+        """`model` takes the place of the one in the query."""
+        url, headers = _url(request, server), _headers(request, server, swaps_key)
+        offered = [
+            name for name in access.protocols(request) if not (swaps_key and name.startswith(KEY_PROTOCOL))
+        ]
+        with _explained(server):
+            return await self._session.ws_connect(
+                url.update_query(model=model) if model else url,
+                headers=[header for header in headers.items() if not header[0].lower().startswith("sec-web")],
+                protocols=offered,
+                max_msg_size=max_bytes,
+            )
+
+
+def _headers(request: web.BaseRequest, server: Server, swaps_key: bool) -> CIMultiDict[str]:
+    dropped = _HOP_BY_HOP | {"content-length", "expect"} | (_KEY_HEADERS if swaps_key else set())
+    headers = CIMultiDict(header for header in request.headers.items() if header[0].lower() not in dropped)
+    if swaps_key and server.api_key:
+        headers["Authorization"] = f"Bearer {server.api_key}"
+    return headers
+
+
+def _url(request: web.BaseRequest, server: Server) -> URL:
+    return URL(f"http://127.0.0.1:{server.port}{request.rel_url.raw_path_qs}", encoded=True)
+
+
+@contextlib.contextmanager
+def _explained(server: Server) -> Iterator[None]:
+    try:
+        yield
+    except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+        raise NeverSent from error
+    except aiohttp.WSServerHandshakeError as error:
+        message = f"{server.profile} answered the WebSocket with {error.status}."
+        raise Refusal(error.status if error.status >= 400 else 502, "socket_refused", message) from None
+    except (aiohttp.ClientError, ValueError):
+        raise _broke_off(server.profile) from None
 
 
 async def relay(
-    request: web.BaseRequest, answer: aiohttp.ClientResponse, response: web.StreamResponse
+    request: web.BaseRequest,
+    answer: aiohttp.ClientResponse,
+    response: web.StreamResponse,
+    on_first_byte: Callable[[], None] | None = None,
 ) -> bool:
     """Whether all of it was passed on. Leaving closes the server's connection, which cancels its work."""
+    # Where the gateway decides which pages may read an answer, the server doesn't.
+    overruled = ("access-control-",) if "Vary" in response.headers else ()
     response.headers.extend(
-        header for header in answer.headers.items() if header[0].lower() not in _HOP_BY_HOP
+        (name, value)
+        for name, value in answer.headers.items()
+        if name.lower() not in _HOP_BY_HOP and not name.lower().startswith(overruled)
     )
     transport = request.transport
     try:
         await response.prepare(request)
         while chunk := await answer.content.readany():
+            if on_first_byte:
+                on_first_byte()
+                on_first_byte = None
             # A timer for each token would cost more than passing it on.
             if len(chunk) > TOKEN_BYTES or (transport and transport.get_write_buffer_size()):
                 await asyncio.wait_for(response.write(chunk), STALL_S)

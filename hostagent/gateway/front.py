@@ -2,38 +2,43 @@
 
 import asyncio
 import contextlib
-import functools
-import hmac
 import time
-from collections.abc import AsyncIterator
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import aiohttp
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
+from hostagent.gateway import access, cors, names, routes, tunnel
 from hostagent.gateway import body as bodies
-from hostagent.gateway import names, waking
+from hostagent.gateway.access import Client
 from hostagent.gateway.body import Body
-from hostagent.gateway.door import Door, installed_ns
+from hostagent.gateway.directory import Directory
+from hostagent.gateway.door import installed_ns
 from hostagent.gateway.forwarding import Forwarder, NeverSent, Pieces, relay
+from hostagent.gateway.intake import Intake
 from hostagent.gateway.lane import GRACE_S, Lane
 from hostagent.gateway.names import Wish
 from hostagent.gateway.refusal import Refusal
-from hostagent.gateway.routes import Route, is_for_sleep, route_of
-from hostagent.gateway.table import Server, Table, Traffic, key_hash
+from hostagent.gateway.routes import Route
+from hostagent.gateway.table import Server, Table, Traffic
+from hostagent.gateway.visit import Visit
 from hostagent.locations import GATEWAY_PING, Locations
 
 BODY_TIMEOUT_S = 120
 HEALTH_S = 10
 RECONNECT_S = 0.2
 
+T = TypeVar("T")
+R = TypeVar("R", bound=web.StreamResponse)
+Send = Callable[[Server, bool], Awaitable[T]]
+"""Gets the server, and whether the server's own key takes the place of the client's."""
+
 
 class Front:
     def __init__(self, locations: Locations, group: str) -> None:
-        self._locations, self._group = locations, group
-        self._lanes: dict[str, Lane] = {}
-        self._forwarder = Forwarder()
-        self._buffered_bytes = 0
+        self._group, self._directory = group, Directory(locations, group)
+        self._forwarder, self._intake = Forwarder(), Intake(BODY_TIMEOUT_S)
         self._traffic = Traffic(installed_ns())
         self.is_retiring = False
 
@@ -41,102 +46,160 @@ class Front:
         await self._forwarder.close()
 
     def traffic(self) -> Traffic:
-        self._traffic.running = sum(lane.running for lane in self._lanes.values())
-        self._traffic.waiting = sum(lane.waiting for lane in self._lanes.values())
+        self._traffic.running = sum(lane.running for lane in self._directory.lanes.values())
+        self._traffic.waiting = sum(lane.waiting for lane in self._directory.lanes.values())
         return self._traffic
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        visit, is_logged = Visit(request), True
         try:
-            lane = self._lane(self._group)
+            lane = self._directory.lane(self._group)
             table = lane.table
-            if _is_daemon(table, request):
+            if access.is_daemon(table, request):
+                is_logged = False
                 return await self._for_daemon(request, lane)
-            _require_key(table, request)
-            route = route_of(request.method, request.rel_url.raw_path, table.rules.paths)
-            if (
-                route is Route.EXTRA
-                and is_for_sleep(request.path)
-                and any(server.standby == "sleep" for server in table.servers)
-            ):
-                route = None
-            match route:
-                case Route.WORK | Route.EXTRA:
-                    return await self._work(request, table, route)
-                case Route.MODELS:
-                    return self._ending(_models(table, lane.serving(), request.path.partition("models/")[2]))
-                case Route.HEALTH | Route.LOOK:
-                    return await self._look(request, lane, route)
-            raise Refusal(404, "unknown_route", "The gateway doesn't pass this route. See gateway.paths.")
+            is_logged, visit.headers = table.rules.logs_requests, cors.headers(request, table.rules.origins)
+            return await self._answer(visit, lane, table)
         except Refusal as refusal:
             self._count("", str(refusal.status))
             self._traffic.turned_away += refusal.code in ("queue_full", "wait_timeout")
-            return self._ending(refusal.response(), closes=request.can_read_body)
+            return self._ending(visit, refusal.response(), closes=request.can_read_body)
+        finally:
+            if is_logged:
+                visit.log()
 
-    async def _work(self, request: web.BaseRequest, table: Table, route: Route) -> web.StreamResponse:
+    async def _answer(self, visit: Visit, lane: Lane, table: Table) -> web.StreamResponse:
+        request, rules, route = visit.request, table.rules, _route_of(visit.request, table)
+        visit.path, visit.is_routine = route and request.path, route in (Route.HEALTH, Route.LOOK)
+        cors.require_allowed(request, rules.origins)
+        if rules.origins and cors.is_preflight(request):
+            return self._ending(visit, cors.preflight(request))
+        if route is Route.PAGE or (route is Route.HEALTH and rules.open_health):
+            return await self._look(visit, lane, route)
+        if route in (Route.WORK, Route.MODELS):
+            # Which group it is for isn't known yet.
+            self._note(visit, next(iter(self._directory.open_to(request).values())))
+        else:
+            self._note(visit, self._directory.admit(request, self._group))
+        match route:
+            case Route.WORK | Route.EXTRA if _is_socket(request):
+                return await self._socket(visit, table)
+            case Route.WORK | Route.EXTRA:
+                return await self._work(visit, table, route)
+            case Route.MODELS:
+                return self._ending(visit, _models(self._directory.offers(request), request.path))
+            case Route.HEALTH | Route.LOOK:
+                return await self._look(visit, lane, route)
+        raise Refusal(404, "unknown_route", "The gateway doesn't pass this route. See gateway.paths.")
+
+    async def _work(self, visit: Visit, table: Table, route: Route) -> web.StreamResponse:
         with contextlib.ExitStack() as until_answered:
-            server, answer = await self._deliver(request, table, route, until_answered)
-            response = self._ending(web.StreamResponse(status=answer.status, reason=answer.reason))
-            status = "broken"
+            answer = await self._send_body(visit, table, route, until_answered)
+            response = self._ending(visit, web.StreamResponse(status=answer.status, reason=answer.reason))
+            visit.status = "broken"
             try:
-                status = str(answer.status) if await relay(request, answer, response) else status
+                if await relay(visit.request, answer, response, visit.note_first_byte):
+                    visit.status = str(answer.status)
             finally:
-                self._count(server.profile, status)
+                self._count(str(visit.profile), visit.status)
         return response
 
-    async def _deliver(
-        self, request: web.BaseRequest, table: Table, route: Route, until_answered: contextlib.ExitStack
-    ) -> tuple[Server, aiohttp.ClientResponse]:
+    async def _send_body(
+        self, visit: Visit, table: Table, route: Route, until_answered: contextlib.ExitStack
+    ) -> aiohttp.ClientResponse:
         """The body lives only this long, so an open stream doesn't keep its prompt in memory."""
-        deadline, unreachable_since = time.monotonic() + table.rules.max_wait_s, None
-        async with self._buffer(request, table) as content:
+        request = visit.request
+        async with self._intake.body(request, table.rules) as content:
             may_be_anything = route is Route.EXTRA or "Content-Encoding" in request.headers
             body = bodies.parse(content, request.content_type, may_be_anything)
-            while True:
-                lane, server = await self._enter(table, body, deadline)
-                with contextlib.ExitStack() as attempt, contextlib.suppress(NeverSent):
-                    attempt.callback(lane.leave)
-                    attempt.enter_context(lane.using(server))
-                    # The key may have been revoked while the request waited.
-                    _require_key(self._lane(self._group).table, request)
-                    answer = await self._forwarder.send(request, _for(server, body), server, table.needs_key)
-                    until_answered.enter_context(attempt.pop_all())
-                    return server, answer
-                unreachable_since = unreachable_since or time.monotonic()
-                if time.monotonic() > min(deadline, unreachable_since + GRACE_S) and not lane.hold_reason():
-                    raise Refusal(503, "not_running", f"{server.profile} doesn't take connections.")
-                await asyncio.sleep(RECONNECT_S)
+            visit.model = body.model
+            return await self._deliver(
+                visit,
+                lambda server, swaps_key: self._forwarder.send(
+                    request, _for(server, body), server, swaps_key
+                ),
+                until_answered,
+            )
 
-    async def _enter(self, table: Table, body: Body, deadline: float) -> tuple[Lane, Server]:
-        began = time.monotonic()
-        first, *fallbacks = names.wishes(table, body.model, self._lane(self._group).serving())
+    async def _socket(self, visit: Visit, table: Table) -> web.StreamResponse:
+        """It counts as one running request for as long as it is open."""
+        request, max_bytes = visit.request, table.rules.max_body_bytes
+        visit.model = request.query.get("model") or None
+        if not web.WebSocketResponse().can_prepare(request):
+            raise Refusal(400, "bad_request", "This isn't a WebSocket's handshake.")
+
+        def connect(server: Server, swaps_key: bool) -> Awaitable[aiohttp.ClientWebSocketResponse]:
+            name = _name_for(server, visit.model)
+            return self._forwarder.open_socket(request, server, swaps_key, name, max_bytes)
+
+        with contextlib.ExitStack() as until_closed:
+            async with await self._deliver(visit, connect, until_closed) as to_server:
+                # A browser that has offered protocols insists on being given one.
+                chosen = [to_server.protocol] if to_server.protocol else access.protocols(request)[:1]
+                to_client = web.WebSocketResponse(protocols=chosen, max_msg_size=max_bytes, compress=False)
+                await self._ending(visit, to_client).prepare(request)
+                self._count(str(visit.profile), visit.status)
+                await tunnel.join(to_client, to_server)
+        return to_client
+
+    async def _deliver(self, visit: Visit, send: Send[T], until_answered: contextlib.ExitStack) -> T:
+        directory, request = self._directory, visit.request
+        group, model = directory.find(request, visit.model)
+        self._note(visit, directory.admit(request, group))
+        table, entrance = directory.lane(group).table, directory.lane(self._group).table
+        deadline, unreachable_since = time.monotonic() + table.rules.max_wait_s, None
+        while True:
+            lane, server = await self._enter(visit, group, model, deadline)
+            with contextlib.ExitStack() as attempt, contextlib.suppress(NeverSent):
+                attempt.callback(lane.leave)
+                attempt.enter_context(lane.using(server))
+                # The key may have been revoked while the request waited.
+                directory.admit(request, group)
+                visit.profile = server.profile
+                answer = await send(server, _swaps_key(server, entrance, table))
+                until_answered.enter_context(attempt.pop_all())
+                return answer
+            unreachable_since = unreachable_since or time.monotonic()
+            if time.monotonic() > min(deadline, unreachable_since + GRACE_S) and not lane.hold_reason():
+                raise Refusal(503, "not_running", f"{server.profile} doesn't take connections.")
+            await asyncio.sleep(RECONNECT_S)
+
+    async def _enter(
+        self, visit: Visit, group: str, model: str | None, deadline: float
+    ) -> tuple[Lane, Server]:
+        began, own = time.monotonic(), self._directory.lane(group)
+        first, *fallbacks = names.wishes(table := own.table, model, own.serving())
+
+        async def enter_for(wish: Wish) -> tuple[Lane, Server]:
+            lane = self._directory.lane(table.rules.other_groups.get(wish[0], group) if wish else group)
+            return lane, await lane.enter(wish, deadline, visit.client.key_name)
+
         try:
-            return await self._enter_for(table, first, deadline)
+            return await enter_for(first)
         except Refusal:
             if not fallbacks:
                 raise
-            return await self._enter_for(table, fallbacks[0], deadline)
+            return await enter_for(fallbacks[0])
         finally:
-            self._traffic.waited_s += time.monotonic() - began
+            visit.waited_s += (waited_s := time.monotonic() - began)
+            self._traffic.waited_s += waited_s
 
-    async def _enter_for(self, table: Table, wish: Wish, deadline: float) -> tuple[Lane, Server]:
-        lane = self._lane(table.rules.other_groups.get(wish[0], self._group) if wish else self._group)
-        return lane, await lane.enter(wish, deadline)
-
-    async def _look(self, request: web.BaseRequest, lane: Lane, route: Route) -> web.StreamResponse:
-        table = lane.table
-        if route is Route.HEALTH and (lane.hold_reason() or table.lent_to):
+    async def _look(self, visit: Visit, lane: Lane, route: Route) -> web.StreamResponse:
+        request, table = visit.request, lane.table
+        if route is Route.HEALTH and (lane.hold_reason() or table.lent_to) and not table.is_in_maintenance:
             # A load balancer must keep sending what the gateway is there to hold.
-            return self._ending(web.json_response({"status": "switching"}))
+            return self._ending(visit, web.json_response({"status": "switching"}))
         if server := lane.serving():
+            # Anyone may fetch the page, so the server's key doesn't go with that.
+            swaps_key = route is not Route.PAGE and _swaps_key(server, table)
             with contextlib.suppress(NeverSent, TimeoutError):
                 async with asyncio.timeout(HEALTH_S if route is Route.HEALTH else None):
-                    answer = await self._forwarder.send(request, b"", server, table.needs_key)
-                await relay(
-                    request, answer, response := self._ending(web.StreamResponse(status=answer.status))
-                )
+                    answer = await self._forwarder.send(request, b"", server, swaps_key)
+                response = self._ending(visit, web.StreamResponse(status=answer.status))
+                await relay(request, answer, response)
                 return response
         elif route is Route.HEALTH and table.usual and table.may_start(table.usual):
-            return self._ending(web.json_response({"status": "asleep"}))
+            return self._ending(visit, web.json_response({"status": "asleep"}))
         raise Refusal(503, "not_running", "No model is answering, and this route doesn't start one.")
 
     async def _for_daemon(self, request: web.BaseRequest, lane: Lane) -> web.StreamResponse:
@@ -144,91 +207,68 @@ class Front:
             return web.Response(status=204)
         if server := lane.serving():
             with contextlib.suppress(NeverSent):
-                # Not through `_buffer`, which the waiting clients may have filled.
+                # Not through the intake, which the waiting clients may have filled.
                 answer = await self._forwarder.send(request, await request.read(), server, swaps_key=True)
                 await relay(request, answer, response := web.StreamResponse(status=answer.status))
                 return response
         raise Refusal(503, "not_running", "The gateway finds no server to pass this to.")
 
-    @contextlib.asynccontextmanager
-    async def _buffer(self, request: web.BaseRequest, table: Table) -> AsyncIterator[bytearray]:
-        """The body, which counts against the limit until its server begins to answer."""
-        rules, content, counted = table.rules, bytearray(), 0
-        too_large = Refusal(413, "body_too_large", f"A body may have {rules.max_body_bytes:,} bytes.")
-        if (request.content_length or 0) > rules.max_body_bytes:
-            raise too_large
-        try:
-            try:
-                async with asyncio.timeout(BODY_TIMEOUT_S):
-                    if request.headers.get("Expect", "").lower() == "100-continue":
-                        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-                        request.writer.output_size = 0
-                    while chunk := await request.content.readany():
-                        if counted + len(chunk) > rules.max_body_bytes:
-                            raise too_large
-                        if self._buffered_bytes + len(chunk) > rules.max_buffered_bytes:
-                            raise Refusal(
-                                503, "queue_full", "The requests that are waiting take too much memory."
-                            )
-                        content += chunk
-                        counted += len(chunk)
-                        self._buffered_bytes += len(chunk)
-            except TimeoutError:
-                raise Refusal(408, "body_timeout", f"The body took more than {BODY_TIMEOUT_S} s.") from None
-            except (HttpProcessingError, web.RequestPayloadError, OSError):
-                raise Refusal(400, "bad_request", "The body broke off.") from None
-            yield content
-        finally:
-            self._buffered_bytes -= counted
-
-    def _lane(self, group: str) -> Lane:
-        if group not in self._lanes:
-            start = functools.partial(waking.start, self._locations.wake_socket)
-            try:
-                self._lanes[group] = Lane(Door(self._locations, group), start)
-            except OSError:
-                raise Refusal(503, "not_ready", f"The group {group} has no gateway yet.") from None
-        return self._lanes[group]
-
-    def _ending(self, response: web.StreamResponse, closes: bool = False) -> web.StreamResponse:
+    def _ending(self, visit: Visit, response: R, closes: bool = False) -> R:
+        visit.status = str(response.status)
+        response.headers.update(visit.headers)
         if closes or self.is_retiring:
             response.force_close()
         return response
+
+    def _note(self, visit: Visit, client: Client) -> None:
+        visit.client = client
+        if client.key_hash:
+            self._traffic.keys_used_at[client.key_hash] = int(time.time())
 
     def _count(self, profile: str, status: str) -> None:
         counts = self._traffic.requests.setdefault(profile, {})
         counts[status] = counts.get(status, 0) + 1
 
 
-def _is_daemon(table: Table, request: web.BaseRequest) -> bool:
-    offered = request.headers.get("Authorization", "").encode(errors="replace")
-    return bool(table.daemon_key) and hmac.compare_digest(offered, f"Bearer {table.daemon_key}".encode())
+def _route_of(request: web.BaseRequest, table: Table) -> Route | None:
+    path = request.rel_url.raw_path
+    if _is_socket(request) and routes.is_socket(path):
+        return Route.WORK
+    if table.rules.web_page and routes.is_page(request.method, path):
+        return Route.PAGE
+    route = routes.route_of(request.method, path, table.rules.paths)
+    may_sleep = any(server.standby == "sleep" for server in table.servers)
+    return None if route is Route.EXTRA and may_sleep and routes.is_for_sleep(request.path) else route
 
 
-def _require_key(table: Table, request: web.BaseRequest) -> None:
-    if not table.needs_key:
-        return
-    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-    offered = (token if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
-    if table.key_hashes.isdisjoint(key_hash(key.strip()) for key in offered):
-        raise Refusal(
-            401,
-            "invalid_api_key",
-            "A valid key is needed. The operator makes one with `hostagent key create`.",
-        )
+def _is_socket(request: web.BaseRequest) -> bool:
+    return request.method == "GET" and request.headers.get("Upgrade", "").lower() == "websocket"
+
+
+def _swaps_key(server: Server, *passed: Table) -> bool:
+    """A client that has shown no key of the gateway's must have the server's own, if it has one."""
+    return server.is_key_ours or any(table.needs_key for table in passed)
+
+
+def _name_for(server: Server, model: str | None) -> str | None:
+    """The name to put in its place, unless the server understands it."""
+    is_understood = not model or not server.served_names or model in server.served_names
+    return None if is_understood else server.served_names[0]
 
 
 def _for(server: Server, body: Body) -> Pieces:
-    is_understood = not body.model or not server.served_names or body.model in server.served_names
-    return [body.content] if is_understood else body.pieces_naming(server.served_names[0])
+    return body.pieces_naming(name) if (name := _name_for(server, body.model)) else [body.content]
 
 
-def _models(table: Table, serving: Server | None, only: str) -> web.Response:
+def _models(offers: dict[str, tuple[str, Server]], path: str) -> web.Response:
     models = {
         name: {"id": name, "object": "model", "created": 0, "owned_by": "hostagent"}
-        | {"profile": server.profile, "max_model_len": server.context}
-        for name, server in names.offered(table, serving).items()
+        | {"profile": server.profile, "group": group, "max_model_len": server.context}
+        # For Anthropic's clients.
+        | {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+        for name, (group, server) in offers.items()
     }
-    if only and only not in models:
-        raise names.unknown(table, "There is no such model.", serving)
-    return web.json_response(models[only] if only else {"object": "list", "data": list(models.values())})
+    if (only := path.partition("models/")[2]) and only not in models:
+        raise names.not_among(models, "There is no such model.")
+    listing = {"object": "list", "data": list(models.values()), "has_more": False}
+    return web.json_response(models[only] if only else listing)

@@ -21,14 +21,18 @@ ASK_AGAIN_S = 0.5
 # Long enough for systemd to restart a server that crashed, or the daemon.
 GRACE_S = 15
 
-Start = Callable[[str], Awaitable[None]]
-"""Asks the daemon for a profile, which may say not yet. It raises the refusal for the callers."""
+Start = Callable[..., Awaitable[None]]
+"""Asks the daemon for a profile, which may say not yet. It raises the refusal for the callers.
+
+Where the request has a key, it gets the key's name too.
+"""
 
 
 @dataclass(eq=False)
 class _Waiter:
     wish: Wish
     admitted: asyncio.Future[Server]
+    key_name: str | None = None
     hopeful_at: float = field(default_factory=time.monotonic)
     """When something was last on its way."""
 
@@ -64,7 +68,7 @@ class Lane:
     def hold_reason(self) -> str | None:
         return self._door.hold_reason()
 
-    async def enter(self, wish: Wish, deadline: float) -> Server:
+    async def enter(self, wish: Wish, deadline: float, key_name: str | None = None) -> Server:
         """The caller must `leave`."""
         if server := self._try_entering(wish):
             return server
@@ -75,7 +79,7 @@ class Lane:
         if len(self._waiters) >= table.rules.max_waiting:
             raise Refusal(503, "queue_full", f"{len(self._waiters)} requests are waiting already.")
 
-        waiter = _Waiter(wish, asyncio.get_running_loop().create_future())
+        waiter = _Waiter(wish, asyncio.get_running_loop().create_future(), key_name)
         self._waiters[waiter] = None
         if not self._attending or self._attending.done():
             self._attending = asyncio.create_task(self._attend())
@@ -144,10 +148,12 @@ class Lane:
         own = [server for server in table.servers if server.profile in started]
         hung = next((server.profile for server in own if server.is_hung), None)
         is_starting = bool(own and not serving and not hung)
-        next_profile = None
+        next_start = None
         for waiter in list(self._waiters):
             wanted = waiter.wish or ((table.usual,) if table.usual else ())
-            if is_held or is_starting or (table.lent_to and not serving):
+            if table.is_in_maintenance and not serving:
+                self._settle(waiter, Refusal(503, "maintenance", "The host is held for maintenance.", 60))
+            elif is_held or is_starting or (table.lent_to and not serving):
                 waiter.hopeful_at = now
             elif hung:
                 # The daemon may be about to restart it.
@@ -160,7 +166,7 @@ class Lane:
             elif (table.rules.may_switch or not serving) and (
                 allowed := list(filter(table.may_start, wanted))
             ):
-                next_profile = next_profile or allowed[0]
+                next_start = next_start or (allowed[0], *filter(None, [waiter.key_name]))
             elif waiter.wish and (serving or table.usual not in waiter.wish):
                 message = f"{waiter.wish[0]} isn't running, and a request may not start it."
                 self._settle(waiter, names.unknown(table, message, serving))
@@ -168,12 +174,12 @@ class Lane:
                 self._settle(
                     waiter, Refusal(503, "not_running", "No model is running. See `hostagent status`.", 30)
                 )
-        if next_profile and (not self._asking or self._asking.done()):
-            self._asking = asyncio.create_task(self._ask_for(next_profile))
+        if next_start and (not self._asking or self._asking.done()):
+            self._asking = asyncio.create_task(self._ask_for(*next_start))
 
-    async def _ask_for(self, profile: str) -> None:
+    async def _ask_for(self, profile: str, *key_name: str) -> None:
         try:
-            await self._start(profile)
+            await self._start(profile, *key_name)
         except Refusal as refusal:
             serving = self.serving()
             for waiter in list(self._waiters):

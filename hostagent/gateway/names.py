@@ -1,5 +1,7 @@
 """What a model's name means: a profile, a served name or an alias."""
 
+from collections.abc import Iterable
+
 from hostagent.config.names import ACTIVE, ANY_OTHER_NAME
 from hostagent.gateway.refusal import Refusal
 from hostagent.gateway.table import Server, Table
@@ -31,6 +33,13 @@ def wishes(table: Table, name: str | None, serving: Server | None) -> list[Wish]
     return [() if profile == ACTIVE else (profile,) for profile in chain or (ACTIVE,)]
 
 
+def knows(table: Table, name: str) -> bool:
+    """Whether the name is this group's own, and not merely one that it would take."""
+    return name in table.rules.aliases or any(
+        name == server.profile or name in server.served_names for server in table.servers
+    )
+
+
 def offered(table: Table, serving: Server | None) -> dict[str, Server]:
     """What can be asked for, beginning with the active model's own name."""
     active = _active(table, serving)
@@ -52,7 +61,11 @@ def offered(table: Table, serving: Server | None) -> dict[str, Server]:
 
 
 def unknown(table: Table, message: str, serving: Server | None) -> Refusal:
-    names = ", ".join(list(offered(table, serving))[:30]) or "nothing yet"
+    return not_among(offered(table, serving), message)
+
+
+def not_among(offers: Iterable[str], message: str) -> Refusal:
+    names = ", ".join(list(offers)[:30]) or "nothing yet"
     return Refusal(404, "model_not_found", f"{message} You can ask for: {names}.")
 
 

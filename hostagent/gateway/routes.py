@@ -13,6 +13,8 @@ class Route(Enum):
     """It neither wakes a model nor keeps it awake."""
     HEALTH = auto()
     MODELS = auto()
+    PAGE = auto()
+    """A file of llama-server's own web page."""
 
 
 _WORK = (
@@ -32,6 +34,7 @@ _ROUTES = (
     (re.compile(r"(GET|HEAD) (/v1)?/(health|ping)"), Route.HEALTH),
     (re.compile(r"GET (/v1)?/models(/.+)?"), Route.MODELS),
 )
+_PAGE = re.compile(r"/((_app/([\w-]+/)*)?\w[\w.-]*\.(html|js|css|ico|png|svg|webmanifest))?")
 
 
 def route_of(method: str, raw_path: str, extra_paths: Sequence[str]) -> Route | None:
@@ -42,6 +45,14 @@ def route_of(method: str, raw_path: str, extra_paths: Sequence[str]) -> Route | 
     is_plain = not re.search(r"%|\\|//|/\.", raw_path)
     is_extra = any(raw_path == extra or raw_path.startswith(extra.rstrip("/") + "/") for extra in extra_paths)
     return Route.EXTRA if is_plain and is_extra else None
+
+
+def is_page(method: str, raw_path: str) -> bool:
+    return method == "GET" and bool(_PAGE.fullmatch(raw_path))
+
+
+def is_socket(raw_path: str) -> bool:
+    return raw_path in ("/v1/realtime", "/v1/responses")
 
 
 def is_for_sleep(path: str) -> bool:

@@ -3,6 +3,9 @@
 import hashlib
 from dataclasses import dataclass, field
 
+ASKING = "hostagent ask"
+"""Stands in the log in place of a key's name."""
+
 
 @dataclass(frozen=True)
 class Server:
@@ -18,6 +21,8 @@ class Server:
     """The run of its unit for which `api_key` was read."""
     is_hung: bool = False
     standby: str | None = None
+    is_key_ours: bool = False
+    """hostagent made `api_key`, so no client can have it."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,13 @@ class Rules:
     """Of the fallbacks that aren't this group's."""
     paths: tuple[str, ...] = ()
     may_overlap: bool = False
+    groups: tuple[str, ...] = ()
+    """The others whose models it also offers."""
+    origins: tuple[str, ...] = ()
+    """Of the web pages that may use it. With none, CORS is left to the server."""
+    open_health: bool = False
+    web_page: bool = False
+    logs_requests: bool = True
 
 
 @dataclass(frozen=True)
@@ -55,11 +67,20 @@ class Table:
     """The group that has this one's GPU for now. Requests wait for its return."""
     daemon_key: str | None = field(default=None, repr=False)
     """Takes the daemon's own request past the keys, and past the hold that it has put on clients."""
+    key_names: dict[str, str] = field(default_factory=dict)
+    """By hash."""
+    is_in_maintenance: bool = False
+
+    @property
+    def asking_key(self) -> str | None:
+        """For `hostagent ask`, which waits and wakes a model as any client does."""
+        return self.daemon_key and f"{self.daemon_key}-ask"
 
     def may_start(self, profile: str) -> bool:
         is_allowed = self.rules.may_switch or (self.rules.is_on_demand and profile == self.usual)
         return (
             is_allowed
+            and not self.is_in_maintenance
             and profile not in self.rules.barred
             and any(server.profile == profile for server in self.servers)
         )
@@ -77,6 +98,8 @@ class Traffic:
     waiting: int = 0
     turned_away: int = 0
     waited_s: float = 0
+    keys_used_at: dict[str, float] = field(default_factory=dict)
+    """By hash."""
 
 
 def key_hash(key: str) -> str:

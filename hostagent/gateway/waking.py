@@ -10,7 +10,7 @@ from hostagent.gateway.lane import ASK_AGAIN_S, GRACE_S
 from hostagent.gateway.refusal import Refusal
 
 
-async def start(socket: Path, profile: str) -> None:
+async def start(socket: Path, profile: str, key_name: str | None = None) -> None:
     deadline = time.monotonic() + GRACE_S
     while True:
         try:
@@ -18,7 +18,9 @@ async def start(socket: Path, profile: str) -> None:
                 aiohttp.ClientSession(
                     connector=aiohttp.UnixConnector(str(socket)), timeout=aiohttp.ClientTimeout()
                 ) as session,
-                session.post("http://daemon/v1/start", json={"profile": profile}) as response,
+                session.post(
+                    "http://daemon/v1/start", json={"profile": profile}, params={"key": key_name or ""}
+                ) as response,
             ):
                 answer = await response.json()
             break

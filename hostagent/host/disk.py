@@ -1,5 +1,6 @@
 """Room on a disk, and writing that survives a power cut."""
 
+import itertools
 import os
 import shutil
 from collections.abc import Iterable
@@ -34,3 +35,16 @@ def free_bytes(folders: Iterable[Path]) -> dict[str, int]:
     existing = (next(filter(os.path.exists, (folder, *folder.parents))) for folder in folders)
     one_per_disk = {folder.stat().st_dev: folder for folder in existing}.values()
     return {str(folder): shutil.disk_usage(folder).free for folder in one_per_disk}
+
+
+def used_bytes(folder: Path) -> int:
+    """Of the files that can be seen."""
+    return sum(Path(parent, name).lstat().st_size for parent, _, names in os.walk(folder) for name in names)
+
+
+def keep_aside(path: Path) -> Path | None:
+    """Copies a file that is about to be replaced to a name that no other has."""
+    if not path.is_file():
+        return None
+    copies = (path.with_name(f"{path.name}.bak{number or ''}") for number in itertools.count())
+    return Path(shutil.copy2(path, next(copy for copy in copies if not os.path.lexists(copy))))

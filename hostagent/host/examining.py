@@ -9,7 +9,9 @@ from hostagent.bench.quality import tasks
 from hostagent.bench.quality.graders import Judge
 from hostagent.bench.quality.scoring import Examiner
 from hostagent.config.host import Host, JudgeSettings
+from hostagent.findings import Refused
 from hostagent.host.podman import Podman
+from hostagent.revision import Image
 
 
 def examiner(
@@ -18,14 +20,23 @@ def examiner(
     return examiner_of(tasks.load([*tasks.files_in(folder), *extra_files], skipped), host, podman)
 
 
+def sandbox_image(host: Host, podman: Podman) -> Image:
+    name = host.quality.sandbox_image
+    try:
+        return podman.find(name) or podman.pull(name, lambda *_: None)
+    except Refused as refusal:
+        if refusal.findings[0].code != "image-missing":
+            raise
+        fix = "Set quality.sandbox_image in host.yaml to any image with python3, or skip the task `code`."
+        raise Refused.of(
+            "image-missing", f"The model's code has no sandbox to run in. {refusal}", fix
+        ) from refusal
+
+
 def examiner_of(chosen: Sequence[tasks.Task], host: Host, podman: Podman) -> Examiner:
     def sandbox(source: str) -> str:
-        name = host.quality.sandbox_image
         return podman.output_of(
-            podman.find(name) or podman.pull(name, lambda *_: None),
-            ["python3"],
-            ["-I", "-c", source],
-            is_untrusted=True,
+            sandbox_image(host, podman), ["python3"], ["-I", "-c", source], is_untrusted=True
         )
 
     def key(judge: JudgeSettings) -> str | None:

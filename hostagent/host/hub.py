@@ -116,7 +116,7 @@ class Hub:
         with _explained(listing.repository):
             self._require_space(listing, missing)
             for file in missing:
-                if file.sha256 and file.size_bytes <= constants.MAX_HTTP_DOWNLOAD_SIZE:
+                if file.sha256:
                     self._fetch_blob(listing, file, _offset(report, done_bytes, total_bytes))
                 self._api.hf_hub_download(
                     listing.repository, file.name, revision=listing.commit, cache_dir=self._cache
@@ -227,13 +227,7 @@ class Hub:
             if blob.exists():
                 return
             with _ReportingFile(partial, report) as output:
-                http_get(
-                    self._url(listing, file),
-                    cast(BinaryIO, output),
-                    resume_size=output.tell(),
-                    headers=build_hf_headers(token=self._api.token),
-                    expected_size=file.size_bytes,
-                )
+                self._append(self._url(listing, file), cast(BinaryIO, output), file.size_bytes)
             with partial.open("rb") as downloaded:
                 is_whole = hashlib.file_digest(downloaded, "sha256").hexdigest() == file.sha256
             if not is_whole:
@@ -241,6 +235,18 @@ class Hub:
                 message = f"{file.name} arrived damaged: its SHA-256 isn't the hub's."
                 raise Refused.of("download-damaged", message, "Try again; the damaged copy was removed.")
             partial.rename(blob)
+
+    def _append(self, url: str, output: BinaryIO, size_bytes: int) -> None:
+        """The hub sends only so much in answer to one request, so a larger file comes in ranges."""
+        headers = build_hf_headers(token=self._api.token)
+        if size_bytes <= constants.MAX_HTTP_DOWNLOAD_SIZE:
+            http_get(url, output, resume_size=output.tell(), headers=headers, expected_size=size_bytes)
+            return
+        range_bytes = constants.MAX_HTTP_DOWNLOAD_SIZE // 10
+        for start in range(output.tell(), size_bytes, range_bytes):
+            length = min(range_bytes, size_bytes - start)
+            wanted = {"Range": f"bytes={start}-{start + length - 1}"}
+            http_get(url, output, headers=headers | wanted, expected_size=length)
 
     def _url(self, listing: Listing, file: HubFile) -> str:
         return huggingface_hub.hf_hub_url(

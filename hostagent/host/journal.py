@@ -3,15 +3,22 @@
 import itertools
 import json
 import os
+import re
 import select
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from hostagent.findings import Finding, Refused
 from hostagent.runtimes.causes import clean
 from hostagent.runtimes.diagnosis import KEPT_LINES
 
+# From systemd's catalogue.
+UNIT_STARTING = "7d4958e842da4a758f6c1cdc7b36dcc5"
+_PODMAN_LINE = re.compile(
+    r"[0-9a-f]{64}$|[\d-]{10} [\d:.]+ [+-]\d{4} \S+ m=\+[\d.]+ (container|image|volume) "
+)
 UNREADABLE = Finding(
     "journal-unreadable",
     "Your journal can't be read, so neither can a server's log or the cause of a failed start.",
@@ -24,6 +31,20 @@ UNREADABLE = Finding(
 class Entry:
     time: float
     message: str
+
+
+class Selection(NamedTuple):
+    since: float | None = None
+    run: str | None = None
+    has_podman: bool = True
+
+
+EVERYTHING = Selection()
+
+
+class _Record(NamedTuple):
+    entry: Entry
+    is_podman: bool
 
 
 class Journal:
@@ -79,21 +100,42 @@ class Journal:
             return []
         return [line.decode(errors="replace") for line in lines if line.strip()]
 
-    def entries(self, unit: str, lines: int, follow: bool) -> Iterator[Entry | None]:
+    def runs(self, unit: str, count: int) -> list[str]:
+        """A unit's latest runs, the newest first."""
+        fields = ("USER_INVOCATION_ID", "INVOCATION_ID")
+        options = [f"--lines={count}", "--reverse", "--output=json", f"--output-fields={','.join(fields)}"]
+        entries = map(json.loads, self._head([*self._units(unit), f"MESSAGE_ID={UNIT_STARTING}", *options]))
+        return [run for entry in entries if (run := next(filter(None, map(entry.get, fields)), None))]
+
+    def entries(
+        self, unit: str, lines: int, follow: bool, selection: Selection = EVERYTHING
+    ) -> Iterator[Entry | None]:
         """Gives None after each quiet second, so that the caller can notice that its reader has left.
 
         `unit` may be several names or patterns, with spaces between them.
         """
-        command = [
-            *self._command,
-            "--output=json",
-            "--output-fields=MESSAGE",
-            *(f"{self._unit_option}={name}" for name in unit.split()),
-            f"--lines={lines}",
-        ]
-        with subprocess.Popen(
-            [*command, *(["--follow"] if follow else [])], stdout=subprocess.PIPE
-        ) as process:
+        matches = _matches(selection.run) if selection.run else self._units(unit)
+        since = [f"--since=@{selection.since:.0f}"] if selection.since else []
+        # Without `follow` it reads from the end, so that what is left out doesn't count as one of the lines.
+        order = [f"--lines={lines}", "--follow"] if follow else ["--reverse"]
+        newest: list[Entry] = []
+        for record in self._records([*matches, *since, *order]) if lines or follow else ():
+            if record and record.is_podman and not selection.has_podman:
+                continue
+            if follow or record is None:
+                yield record.entry if record else None
+                continue
+            newest.append(record.entry)
+            if len(newest) == lines:
+                break
+        yield from reversed(newest)
+
+    def _units(self, names: str) -> list[str]:
+        return [f"{self._unit_option}={name}" for name in names.split()]
+
+    def _records(self, arguments: list[str]) -> Iterator[_Record | None]:
+        command = [*self._command, "--output=json", "--output-fields=MESSAGE,PODMAN_EVENT", *arguments]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
             assert process.stdout
             try:
                 pending = b""
@@ -102,7 +144,7 @@ class Journal:
                         yield None
                     elif chunk := os.read(process.stdout.fileno(), 65536):
                         *complete, pending = (pending + chunk).split(b"\n")
-                        yield from map(_entry, complete)
+                        yield from map(_record, complete)
                     else:
                         return
             finally:
@@ -119,9 +161,15 @@ def _matches(invocation: str) -> list[str]:
     ]
 
 
-def _entry(line: bytes) -> Entry:
+def _record(line: bytes) -> _Record:
     fields = json.loads(line)
     message = fields.get("MESSAGE") or ""
     # Text with control characters comes as a list of bytes.
     text = message if isinstance(message, str) else bytes(message).decode(errors="replace")
-    return Entry(int(fields["__REALTIME_TIMESTAMP"]) / 1e6, clean(text))
+    entry = Entry(int(fields["__REALTIME_TIMESTAMP"]) / 1e6, clean(text))
+    return _Record(entry, "PODMAN_EVENT" in fields or is_podmans(text))
+
+
+def is_podmans(line: str) -> bool:
+    """One of its event records, or the ID of a container that it has started or removed."""
+    return bool(_PODMAN_LINE.match(line))

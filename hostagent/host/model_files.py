@@ -4,9 +4,10 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from hostagent.config.profile import ModelReference
 from hostagent.config.values import BadValue, parse_path
@@ -97,16 +98,43 @@ def describe(name: str, path: Path, dated: bool) -> ModelFile:
     return ModelFile(mountable_name, real_path, status.st_size, status.st_mtime_ns if dated else None)
 
 
-def changed_file(model: Model) -> ModelFile | None:
-    """The first file that is no longer what was pinned."""
+class Change(NamedTuple):
+    file: ModelFile
+    kind: Literal["gone", "resized", "touched"]
+    size_bytes: int = 0
+
+    def __str__(self) -> str:
+        return (
+            self.file.path
+            + {
+                "gone": " is gone",
+                "resized": f" has {self.size_bytes:,} bytes, and had {self.file.size_bytes:,}",
+                "touched": " has its old size, but another time",
+            }[self.kind]
+        )
+
+
+def changes(model: Model) -> Iterator[Change]:
+    """The files that are no longer what was pinned."""
     for file in model.files:
         try:
             status = Path(holds.location(file)).stat()
         except OSError:
-            return file
-        if status.st_size != file.size_bytes or file.modified_ns not in (None, status.st_mtime_ns):
-            return file
-    return None
+            yield Change(file, "gone")
+            continue
+        if status.st_size != file.size_bytes:
+            yield Change(file, "resized", status.st_size)
+        elif file.modified_ns not in (None, status.st_mtime_ns):
+            yield Change(file, "touched")
+
+
+def worst_change(models: Iterable[Model]) -> Change | None:
+    found = (change for model in models for change in changes(model))
+    return min(found, key=lambda change: ("gone", "resized", "touched").index(change.kind), default=None)
+
+
+def changed_file(model: Model) -> ModelFile | None:
+    return next((change.file for change in changes(model)), None)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Tells someone what happened unattended: an upgrade, a rollback, a restart or a loss of speed."""
+"""Tells someone what has happened, through a command or a webhook."""
 
 import http.client
 import json
@@ -12,14 +12,26 @@ from hostagent.config.host import Notify
 from hostagent.findings import Failure, Finding
 
 TIMEOUT_S = 30
-ACTIONS = {"rollback": "rollback to", "restart": "restart of", "finding": "speed of"}
+ACTIONS = {
+    "rollback": "rollback to",
+    "restart": "restart of",
+    "finding": "speed of",
+    "switch": "switch to",
+    "wake": "start of",
+    "resume": "start of",
+    "trial": "trial of",
+    "crash": "server of",
+    "error": "state of",
+    **dict.fromkeys(("stop", "hold", "idle", "yield"), "stop of"),
+}
 
 
 def send(settings: Notify, read_secret: Callable[[str], str], result: Mapping[str, Any]) -> Iterator[Finding]:
     """Gives what went wrong. `text` is the key that Slack and Mattermost show."""
     causes = " ".join(finding["message"] for finding in result["findings"])
     action = ACTIONS.get(result.get("kind", ""), "upgrade of")
-    summary = f"{socket.gethostname()}: {action} {result['profile']}: {result['outcome']}. {causes}".strip()
+    subject = result["profile"] or result.get("previous_profile") or "the host"
+    summary = f"{socket.gethostname()}: {action} {subject}: {result['outcome']}. {causes}".strip()
     body = json.dumps({"text": summary, **result}).encode()
     if settings.command:
         try:

@@ -222,6 +222,22 @@ class Podman:
                 raise Refused.of("secret-missing", f"Podman has no secret {name}.", fix) from error
             return str(response.json().get("SecretData", ""))
 
+    def create_secret(self, name: str, value: str) -> None:
+        with self._explained(f"create the secret {name}"):
+            self._client.secrets.create(name, value.encode())
+
+    def volumes(self) -> dict[str, Path]:
+        """Where each one's files are."""
+        with self._explained("list volumes"):
+            return {
+                each.attrs["Name"]: Path(each.attrs["Mountpoint"]) for each in self._client.volumes.list()
+            }
+
+    def remove_volume(self, name: str) -> None:
+        """Podman refuses while a container has it."""
+        with self._explained(f"remove the volume {name}"), contextlib.suppress(NotFound):
+            self._client.volumes.remove(name)
+
     @property
     def storage(self) -> Path:
         return Path(self._store["graphRoot"])

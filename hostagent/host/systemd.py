@@ -2,10 +2,13 @@
 
 import contextlib
 import fnmatch
+import os
+import pwd
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pydbus
@@ -31,7 +34,7 @@ class _Job(NamedTuple):
 
 class Systemd:
     def __init__(self, is_system: bool, on_job_done: Callable[[str], None]) -> None:
-        self._on_job_done = on_job_done
+        self._is_system, self._on_job_done = is_system, on_job_done
         self._jobs: dict[str, _Job] = {}
         self._jobs_lock = threading.Lock()
         self._bus = _call("connect to systemd", pydbus.SystemBus if is_system else pydbus.SessionBus)
@@ -64,6 +67,13 @@ class Systemd:
             _call(f"enable {unit}", self._manager.EnableUnitFiles, [unit], False, True)
         else:
             _call(f"disable {unit}", self._manager.DisableUnitFiles, [unit], False)
+
+    def has_unit_file(self, name: str) -> bool:
+        return bool(_call(f"look for {name}", self._manager.ListUnitFilesByPatterns, [], [name]))
+
+    def starts_at_boot(self) -> bool:
+        """A user's systemd does only if that user lingers."""
+        return self._is_system or Path("/var/lib/systemd/linger", pwd.getpwuid(os.getuid()).pw_name).exists()
 
     def states(self, pattern: str) -> dict[str, UnitState]:
         """Of the units that aren't simply stopped."""

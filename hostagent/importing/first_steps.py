@@ -14,7 +14,8 @@ from hostagent.findings import Failure, Invalid, Refused, suggest
 from hostagent.memory.cards import Reading
 
 TEMPLATE = """\
-# Every key is in docs/profiles.md. `hostagent check` shows any mistake.
+# Every key is in /usr/share/doc/hostagent/docs/profiles.md.
+# `hostagent check` shows any mistake.
 format: 1
 
 # Profiles share this port, and one of them runs at a time.
@@ -32,7 +33,7 @@ listen: {listen}
 # Where models from the hub are kept, if not in the daemon's own ~/.cache/huggingface/hub.
 {cache}
 
-# Holds requests during a switch, so that none fails. See docs/gateway.md.
+# Holds requests during a switch, so that none fails. See gateway.md, beside profiles.md.
 #gateway: true
 
 # More ports, for models and sidecars that run beside the main one.

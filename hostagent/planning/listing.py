@@ -9,7 +9,7 @@ from hostagent.runtimes import RUNTIMES
 
 def list_profiles(configuration: Configuration, also: Iterable[str] = ()) -> list[dict[str, Any]]:
     host = configuration.host
-    defaults = {host.default_of(group) for group in host.group_names} if host else set()
+    defaults = {configuration.default_of(group) for group in host.group_names} if host else set()
     rows = []
     for name in sorted({*configuration.names, *also}):
         profile = configuration.profiles.get(name)

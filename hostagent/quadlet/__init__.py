@@ -5,14 +5,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from hostagent.quadlet.container import PROFILE_LABEL, STOP_TIMEOUT_S, container_section
-from hostagent.quadlet.names import Neighbour, file_name, may_share_gpu, server_unit, unit_name
+from hostagent.quadlet.names import Neighbour, file_name, key_file, may_share_gpu, server_unit, unit_name
 from hostagent.quadlet.service import RESTART_PAUSE_S, server_section, service_section
-from hostagent.quadlet.syntax import MARKER, Section, unit_text
+from hostagent.quadlet.syntax import MARKER, Section, unit_text, word
 from hostagent.revision import ModelFile, Revision, model_mounts
 
 __all__ = [
     "MARKER", "PROFILE_LABEL", "RESTART_PAUSE_S", "STOP_TIMEOUT_S", "Neighbour", "Section", "file_name",
-    "may_share_gpu", "render", "render_all", "render_server", "revision_id", "server_unit", "unit_name",
+    "key_file", "may_share_gpu", "render", "render_all", "render_server", "revision_id", "server_unit",
+    "unit_name",
 ]  # fmt: skip
 
 # A target waits for the units that it wants, unless they have no default dependencies. So a loading model
@@ -46,7 +47,7 @@ def render(
     install: Section = [("WantedBy", "default.target")] if at_boot else []
     if revision.is_apart:
         return unit_text({"Unit": unit, "Service": service, "Install": install})
-    container = container_section(revision, model_mounts(revision, locate))
+    container = _container(revision, state, locate)
     return unit_text(
         {
             "Unit": unit,
@@ -76,10 +77,18 @@ def render_server(revision: Revision, state: Path, locate: Callable[[ModelFile],
         ("Description", f"Server of {revision.profile} (revision {revision.id})"),
         ("StartLimitIntervalSec", 0),
     ]
-    container = container_section(revision, model_mounts(revision, locate))
+    container = _container(revision, state, locate)
     return unit_text(
         {"Unit": unit, "Container": container, "Service": service, "Quadlet": _quadlet(revision)}
     )
+
+
+def _container(revision: Revision, state: Path, locate: Callable[[ModelFile], str] | None) -> Section:
+    entries = container_section(revision, model_mounts(revision, locate))
+    # It is no part of the revision, so a running server keeps going, and has it from its next start.
+    if variable := revision.given_key_variable:
+        entries.append(("EnvironmentFile", word(str(key_file(state, variable)))))
+    return entries
 
 
 def _quadlet(revision: Revision) -> Section:

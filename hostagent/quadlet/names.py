@@ -1,5 +1,6 @@
 """What the units are called, and what they must know of each other."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 from hostagent.locations import server_name
@@ -26,6 +27,10 @@ def server_unit(revision: Revision) -> str:
 
 def file_name(profile: str) -> str:
     return f"model@{profile}.container"
+
+
+def key_file(state: Path, variable: str) -> Path:
+    return state / "server-keys" / variable
 
 
 def may_share_gpu(ours: tuple[str, ...], theirs: tuple[str, ...]) -> bool:

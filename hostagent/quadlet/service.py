@@ -83,13 +83,14 @@ def _wait_ready(revision: Revision, state: Path) -> str:
 def _standby(revision: Revision, state: Path, verb: str) -> str:
     """`host/standby` explains the arguments."""
     key_variable = RUNTIMES[revision.runtime].api_key_variable
+    has_key = revision.given_key_variable or key_variable in dict(revision.secrets)
     command = ["/bin/bash", str(state / "standby"), verb, server_unit(revision), revision.container_name]
     folder = f"%t/{SERVING_FOLDER}/{server_name(revision.profile, revision.id)}"
     settings = [
         revision.standby or "none",
         revision.server_url,
         revision.health_path if revision.probe == "health" else "-",
-        key_variable if key_variable and key_variable in dict(revision.secrets) else "-",
+        key_variable if key_variable and has_key else "-",
         str(revision.weights_bytes // KIB),
     ]
     return f"{words(command)} {folder} {words(settings)}"

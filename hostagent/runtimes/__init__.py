@@ -11,6 +11,7 @@ from hostagent.config.profile import Profile
 from hostagent.config.settings import validate
 from hostagent.config.values import quoted
 from hostagent.findings import Finding, Invalid, suggest
+from hostagent.runtimes import secrecy
 from hostagent.runtimes.base import Runtime
 from hostagent.runtimes.container import Container
 from hostagent.runtimes.llamacpp import LlamaCpp
@@ -30,7 +31,7 @@ TUNING_KEYS = (
 
 def load_configuration(path: Path) -> Configuration:
     """The folder, with each profile also checked by its runtime."""
-    return folder.load(path, _review)
+    return folder.load(path, _review, _advise)
 
 
 def vary_profile(configuration: Configuration, name: str, key: str, value: str) -> Configuration:
@@ -48,6 +49,19 @@ def vary_profile(configuration: Configuration, name: str, key: str, value: str) 
     if problems:
         raise Invalid(*(replace(problem, file=None, line=None) for problem in problems))
     return replace(configuration, profiles={**configuration.profiles, name: varied})
+
+
+def _advise(key: str) -> str | None:
+    """For a server's own flag or variable that was written as a key."""
+    spellings = {f"--{key.replace('_', '-')}", f"-{key}", key.upper()}
+    for runtime in RUNTIMES.values():
+        for own, flags in runtime.key_flags.items():
+            if spellings.intersection(flags):
+                return f"Did you mean {own}?"
+        for flag in spellings.intersection(runtime.reserved_flags):
+            return runtime.reserved_flags[flag]
+    is_secret = secrecy.is_secret_flag(f"--{key}")
+    return "Store it with `podman secret create`, and name it under secrets." if is_secret else None
 
 
 def _review(profile: Profile) -> Iterator[Mistake]:

@@ -339,9 +339,8 @@ class Runtime(ABC):
         for position, argument in enumerate(profile.args):
             if found := re.match(r"(--?[A-Za-z][\w.-]*) +\S", argument):
                 message = f"{found[1]} and its value would reach the server as one argument."
-                yield Mistake(
-                    ("args", position), "bad-value", message, f"Give {found[1]} an item of its own."
-                )
+                fix = f"Write them as two items, like [{found[1]}, VALUE], or make args one string."
+                yield Mistake(("args", position), "bad-value", message, fix)
         mentions: list[tuple[str, tuple[str, str | int]]] = [
             *((flag.name, ("args", flag.position)) for flag in Flags(profile.args).all),
             *((name, ("env", name)) for name in profile.env),

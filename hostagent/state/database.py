@@ -32,11 +32,12 @@ MIGRATIONS = (
 )
 
 # What decides which models run and who may use them. A copy is kept apart, in format 1.
+ESSENTIAL_NOTES = ("key", "model", "maintenance")
 ESSENTIALS = {
     "revisions": "id IN (SELECT revision FROM units UNION SELECT revision FROM commitments)",
     "units": "true",
     "commitments": "true",
-    "notes": "kind IN ('key', 'model')",
+    "notes": f"kind IN {ESSENTIAL_NOTES}",
 }
 CORRUPT = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 

@@ -12,7 +12,9 @@ from hostagent.findings import Finding
 from hostagent.revision import Image
 from hostagent.runtimes.facts import Facts
 
-Kind = Literal["switch", "rollback", "stop", "upgrade", "trial", "wake", "idle", "restart", "yield"]
+Kind = Literal[
+    "switch", "rollback", "stop", "upgrade", "trial", "wake", "idle", "restart", "yield", "hold", "resume"
+]
 Outcome = Literal["done", "unchanged", "refused", "cancelled", "rolled-back", "failed", "measured"]
 
 STILL_TRYING = "rollback-retrying"
@@ -56,6 +58,50 @@ class Switch:
     """How long each phase of the server's start took."""
     was_woken: bool = False
     was_overlapped: bool = False
+    failed_run: str | None = None
+    """Names in the journal the first start that failed."""
+
+
+@dataclass(frozen=True)
+class Crash:
+    """A server's death outside any switch. Retries that fail alike are counted in one."""
+
+    id: int
+    group: str
+    profile: str
+    revision: str
+    first_at: float
+    last_at: float
+    cause: Finding
+    runs: tuple[str, ...]
+    """The latest of them, the newest last."""
+    last_lines: tuple[str, ...] = ()
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class Maintenance:
+    """While there is one, nothing starts, not even at boot."""
+
+    since: float
+    actor: str
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """What a server generated for its clients in a few minutes."""
+
+    at: float
+    tokens: float
+    duration_s: float
+
+
+@dataclass(frozen=True)
+class DecodingDay:
+    group: str
+    revision: str
+    periods: tuple[Decoding, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -132,6 +178,8 @@ class Upgraded:
     ended_at: float
     outcome: Outcome | None
     comparison: Comparison
+    switch: int | None = None
+    checks: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -176,7 +224,7 @@ class TagMove:
 class Fetched:
     """Something that hostagent itself brought to this host, and so may remove."""
 
-    kind: Literal["image", "model", "tag"]
+    kind: Literal["image", "model", "tag", "cache"]
     """A tag is hostagent's own, on an image that someone else brought."""
     id: str
     """An image's ID, or a file's real path."""

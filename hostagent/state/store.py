@@ -13,14 +13,18 @@ from hostagent.findings import Finding
 from hostagent.memory.needs import Measurement
 from hostagent.revision import Model, Revision
 from hostagent.runtimes.base import Release
-from hostagent.state.database import Database
+from hostagent.state import copies
+from hostagent.state.database import ESSENTIAL_NOTES, Database
 from hostagent.state.records import (
     STILL_TRYING,
     Baseline,
+    Crash,
+    DecodingDay,
     Episode,
     Fetched,
     Key,
     Loan,
+    Maintenance,
     Rejection,
     Start,
     Switch,
@@ -34,6 +38,7 @@ KEPT_EPISODES = 5000
 # Of each group, however long ago they were committed.
 KEPT_REVISIONS = 10
 KEPT_NOTES, KEPT_PACES = 2000, 100
+KEPT_CRASHES, KEPT_DAYS = 1000, 200
 FORGETTABLE_NOTES = ("measurement", "release", "rejection", "start", "baseline", "speeds")
 TIDY_EVERY_SWITCHES = 100
 
@@ -71,6 +76,11 @@ class Store:
             for (body,) in self._query("SELECT body FROM revisions WHERE id = ?", revision_id):
                 known[revision_id] = codec.load(Revision, body)
         return known.get(revision_id or "")
+
+    def revisions_beginning(self, prefix: str) -> list[Revision]:
+        """Two at the most, which is enough to tell that it isn't one."""
+        rows = self._query("SELECT id FROM revisions WHERE substr(id, 1, length(?1)) = ?1 LIMIT 2", prefix)
+        return list(filter(None, (self.find_revision(revision_id) for (revision_id,) in rows)))
 
     def units(self) -> dict[str, Revision]:
         """For each profile that has been pulled, the revision that its unit runs."""
@@ -148,10 +158,7 @@ class Store:
                 )"""
             )
             for kind, count in {**dict.fromkeys(FORGETTABLE_NOTES, KEPT_NOTES), "pace": KEPT_PACES}.items():
-                newest = "SELECT rowid FROM notes WHERE kind = ?1 ORDER BY rowid DESC LIMIT ?2"
-                database.execute(
-                    f"DELETE FROM notes WHERE kind = ?1 AND rowid NOT IN ({newest})", (kind, count)
-                )
+                _keep_newest(database, kind, count)
         self._revisions = {}
 
     def switch(self, switch_id: int) -> Switch | None:
@@ -301,6 +308,56 @@ class Store:
     def set_key(self, key: Key) -> None:
         self._set_note("key", key.sha256, key)
 
+    def key_uses(self) -> dict[str, float]:
+        """When each key was last used, by its hash."""
+        return dict(self._query("SELECT key, json_extract(body, '$') FROM notes WHERE kind = 'key-use'"))
+
+    def set_key_use(self, sha256: str, at: float) -> None:
+        self._set_note("key-use", sha256, at)
+
+    def maintenance(self) -> Maintenance | None:
+        return self._note(Maintenance, "maintenance", "host")
+
+    def set_maintenance(self, maintenance: Maintenance | None) -> None:
+        self._set_note("maintenance", "host", maintenance)
+
+    def crashes(self, limit: int, profile: str | None = None) -> list[Crash]:
+        """The newest first."""
+        rows = self._query(
+            """SELECT body FROM notes WHERE kind = 'crash'
+               AND coalesce(?, json_extract(body, '$.profile')) = json_extract(body, '$.profile')
+               ORDER BY CAST(key AS INTEGER) DESC LIMIT ?""",
+            profile,
+            limit,
+        )
+        return [codec.load(Crash, body) for (body,) in rows]
+
+    def crash(self, crash_id: int) -> Crash | None:
+        return self._note(Crash, "crash", str(crash_id))
+
+    def set_crash(self, crash: Crash) -> None:
+        self._set_note("crash", str(crash.id), crash, KEPT_CRASHES)
+
+    def decoding_days(self) -> list[DecodingDay]:
+        return self._notes(DecodingDay, "decoding")
+
+    def decoding_day(self, revision_id: str, day: int) -> DecodingDay | None:
+        return self._note(DecodingDay, "decoding", f"{revision_id} {day}")
+
+    def set_decoding_day(self, day: int, decoding: DecodingDay) -> None:
+        self._set_note("decoding", f"{decoding.revision} {day}", decoding, KEPT_DAYS)
+
+    def is_told(self, switch_id: int) -> bool:
+        return self._note(bool, "told", str(switch_id)) is not None
+
+    def set_told(self, switch_id: int) -> None:
+        self._set_note("told", str(switch_id), True, KEPT_NOTES)
+
+    def take_in(self, backup: Path) -> bool:
+        """Adds a backup's keys. Gives whether its past came too, which it does where there is none yet."""
+        with self._writing(is_essential=True) as database:
+            return copies.merge(backup, database)
+
     def open_episode(self, key: str, finding: Finding, now: float, lasts_until: float) -> Episode:
         """Or renews the one that is open."""
         earlier = next(iter(self._episodes("open_key = ?", key)), None)
@@ -353,11 +410,13 @@ class Store:
             for (body,) in self._query("SELECT body FROM notes WHERE kind = ?", kind)
         ]
 
-    def _set_note(self, kind: str, key: str, value: object) -> None:
-        with self._writing(is_essential=kind in ("key", "model")) as database:
+    def _set_note(self, kind: str, key: str, value: object, kept: int | None = None) -> None:
+        with self._writing(is_essential=kind in ESSENTIAL_NOTES) as database:
             database.execute("DELETE FROM notes WHERE kind = ? AND key = ?", (kind, key))
             if value is not None:
                 database.execute("INSERT INTO notes VALUES (?, ?, ?)", (kind, key, codec.dump(value)))
+            if kept:
+                _keep_newest(database, kind, kept)
 
     def _switches(self, condition: str, *parameters: object, limit: int = -1) -> list[Switch]:
         rows = self._query(
@@ -371,6 +430,11 @@ def _model_key(reference: ModelReference, weight_format: str | None) -> str:
     """Format 1's keys have three fields, so the others appear only when they are set."""
     unset = {name for name in ("projector", "head") if getattr(reference, name) is None}
     return f"{weight_format} {codec.dump(reference, without=unset)}"
+
+
+def _keep_newest(database: sqlite3.Connection, kind: str, count: int) -> None:
+    newest = "SELECT rowid FROM notes WHERE kind = ?1 ORDER BY rowid DESC LIMIT ?2"
+    database.execute(f"DELETE FROM notes WHERE kind = ?1 AND rowid NOT IN ({newest})", (kind, count))
 
 
 def _add_revision(database: sqlite3.Connection, revision: Revision) -> None:

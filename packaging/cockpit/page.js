@@ -1,111 +1,94 @@
-// Keeps the page up to date, and follows a switch.
+// Keeps the page in line with the daemon, and says so when it can't.
 
 import * as daemon from "./daemon.js";
-import * as views from "./views.js";
+import { byId, element, finding, prose, quiet, show, when } from "./elements.js";
+import { groups, profiles } from "./groups.js";
+import { history } from "./history.js";
+import * as logs from "./logs.js";
+import { gpus } from "./memory.js";
+import * as operations from "./operations.js";
+import * as prompt from "./prompt.js";
+import { lastUpgrade, timeline } from "./speeds.js";
 
-const REFRESH_MS = 3000;
-// A plan reads models' headers, so it is asked for less often.
-const PLAN_MS = 60000;
-const OUTCOMES = {
-    done: "Done.", unchanged: "It was serving already.", refused: "Refused. Nothing was changed.",
-    cancelled: "Cancelled. Nothing was changed.", "rolled-back": "Rolled back: the earlier model is serving again.",
-};
+const [REFRESH_MS, STALE_MS] = [2000, 12000];
+// A plan reads models' headers, so it is asked for only this often, unless what it rests on has changed.
+const SLOW_MS = 60000;
+const GIB = 2 ** 30;
 
-const byId = id => document.getElementById(id);
-const shown = new Map();
-let plan = { fits: {}, askedAt: -Infinity };
-let operation = null;
+let known = { operations: [], history: { switches: [], crashes: [] }, seenAt: Date.now() };
+let slow = { askedAt: -Infinity };
+let problem = null;
+let wake = () => {};
 
-// Only what changed is drawn again, and the keyboard keeps its place.
-function show(id, data, view) {
-    const key = JSON.stringify(data);
-    if (shown.get(id) === key) return;
-    shown.set(id, key);
-    const focused = byId(id).contains(document.activeElement) && document.activeElement.id;
-    byId(id).replaceChildren(...view(data));
-    if (focused) byId(focused)?.focus();
+function act(action) {
+    operations.begin(action, known.history.switches[0]?.id ?? 0, isNews => {
+        draw();
+        if (isNews) wake();
+    });
 }
 
-async function refreshPlan() {
-    plan.askedAt = performance.now();
-    const answer = await daemon.get("/v1/plan").catch(() => ({ profiles: [] }));
-    plan.fits = Object.fromEntries(answer.profiles.map(it => [it.name, it.fits]));
+function holdButton({ isHeld, isStale }) {
+    const action = isHeld
+        ? { route: "resume", title: "Lift the hold", verb: "Lift it", effect: "The models that start at boot start now." }
+        : { route: "hold", title: "Hold for maintenance", verb: "Hold", effect: "Every model stops. Nothing starts until you lift the hold, not even at boot." };
+    return element("button", { type: "button", id: "hold-button", disabled: isStale, click: () => act({ ...action, request: {} }) }, action.title);
 }
 
-async function refreshLogs(rows) {
-    const [choice, logs] = [byId("log-profile"), byId("logs")];
-    const chosen = choice.value;
-    show("log-profile", rows.map(it => it.name), names => [
-        views.element("option", { value: "" }, "The running profile"),
-        ...names.map(name => views.element("option", { selected: name === chosen }, name))]);
-    const text = await daemon.lines("/v1/logs", { lines: 200, ...(choice.value && { profile: choice.value }) }).then(
-        lines => lines.map(it => `${new Date(it.time * 1000).toLocaleTimeString()}  ${it.message}`).join("\n"),
-        error => error.message);
-    const wasAtEnd = logs.scrollHeight - logs.scrollTop - logs.clientHeight < 8;
-    show("logs", text, it => [it]);
-    if (wasAtEnd) logs.scrollTop = logs.scrollHeight;
+function draw() {
+    const { status, seenAt } = known;
+    const isStale = Boolean(problem) || Date.now() - seenAt > STALE_MS;
+    document.body.classList.toggle("stale", isStale);
+    byId("problem").hidden = !isStale;
+    byId("content").hidden = !status;
+    const age = status ? ` What you see is from ${when(seenAt / 1000)}, and may no longer be true.` : "";
+    show("problem", isStale && `${problem ?? "hostagent doesn't answer."}${age}`, text => text && prose(text));
+    operations.draw(known, isStale);
+    if (!status) return;
+
+    const shared = { isStale, isHeld: Boolean(status.maintenance), busyGroups: known.operations.map(operation => operation.group) };
+    // Counts of requests and the seconds would redraw the cards all the time.
+    const steady = status.groups.map(group => ({ ...group, gateway: Boolean(group.gateway) }));
+    show("whose", status.mode, mode => `hostagent ${status.version}, ${mode === "system" ? "the system's daemon" : "your own daemon"}`);
+    show("hold", shared, holdButton);
+    show("groups", { ...shared, groups: steady, time: Math.ceil(status.time / 20) * 20 }, view => groups(view, act));
+    show("profiles", { ...shared, groups: steady, rows: known.profiles, plan: slow.plan, check: slow.check }, view => profiles(view, act));
+    show("findings", { list: status.findings, isStale }, ({ list }) => (
+        list.length ? list.map(finding) : quiet(isStale ? "What is wrong now isn't known." : "Nothing is wrong.")));
+    show("gpus", status.gpus, gpus);
+    show("history", known.history, history);
+    if (slow.speeds) {
+        show("timeline", { groups: slow.speeds.timeline, width: byId("timeline").clientWidth }, timeline);
+        show("upgrade", slow.speeds.upgrade, lastUpgrade);
+    }
+    logs.offer(status.groups, known.profiles);
+    prompt.offer(status.groups, isStale);
+}
+
+async function refreshSlow() {
+    const memory = known.status.gpus.map(card => Math.round(4 * card.used_bytes / GIB));
+    const basis = JSON.stringify([memory, known.profiles, known.history.switches[0]?.outcome, known.history.switches[0]?.id]);
+    if (slow.isAsking || (basis === slow.basis && Date.now() - slow.askedAt < SLOW_MS)) return;
+    slow.isAsking = true;
+    const [plan, check, speeds] = await Promise.all(["plan", "check", "speeds"].map(route => daemon.get(`/v1/${route}`).catch(() => null)));
+    slow = { plan, check, speeds: speeds ?? slow.speeds, basis, askedAt: Date.now() };
+    draw();
 }
 
 async function refresh() {
     try {
-        const [status, { profiles }, { upgrade }] = await Promise.all(["status", "profiles", "speeds"].map(it => daemon.get(`/v1/${it}`)));
-        if (performance.now() - plan.askedAt > PLAN_MS) refreshPlan();
-        const isBusy = Boolean(operation || status.switch);
-        const silent = status.groups.filter(it => it.state === "not-answering").map(it => it.profile);
-        const rows = profiles.map(it => silent.includes(it.name) ? { ...it, state: "not-answering" } : it);
-        show("profiles", { rows, fits: plan.fits, isBusy }, it => views.profiles(it, act));
-        show("gpus", status.gpus, views.gpus);
-        show("findings", status.findings, views.findings);
-        show("speeds", upgrade, views.speeds);
-        byId("problem").hidden = true;
-        await refreshLogs(profiles);
+        const seenAt = Date.now();
+        const answers = await Promise.all(["status", "profiles", "operations", "history"].map(route => daemon.get(`/v1/${route}`)));
+        const [status, { profiles: rows }, { operations: inFlight }, past] = answers;
+        known = { status, profiles: rows, operations: inFlight, history: past, seenAt };
+        problem = null;
     } catch (error) {
-        byId("problem").textContent = error.message;
-        byId("problem").hidden = false;
+        problem = error.message;
     }
-}
-
-function confirmed(title, verb) {
-    const dialog = byId("confirm");
-    byId("confirm-title").textContent = `${title}?`;
-    byId("confirm-yes").textContent = verb;
-    dialog.returnValue = "";
-    dialog.showModal();
-    return new Promise(resolve => dialog.addEventListener("close", () => resolve(dialog.returnValue === "yes"), { once: true }));
-}
-
-async function act(name, request, title, verb) {
-    if (!await confirmed(title, verb)) return;
-    const add = (content, kind = "") => byId("steps").appendChild(views.element("li", { class: kind }, content));
-    const said = new Set();
-    const addFinding = it => said.has(it.message) || (said.add(it.message), add(views.finding(it), "plain"));
-    let step = null;
-    let hasEnded = false;
-    byId("operation-title").textContent = title;
-    byId("steps").replaceChildren();
-    byId("operation").hidden = byId("cancel").hidden = false;
-    byId("operation-title").focus();
-    operation = {};
-
-    await daemon.post(`/v1/${name}`, request, event => {
-        if (event.event === "accepted") operation.key = event.operation;
-        if (event.event === "step") step = add(event.expected_s ? `${event.text} (took ${Math.round(event.expected_s)} s last time)` : event.text);
-        if (event.event === "finding") addFinding(event.finding);
-        if (event.event === "transfer") {
-            const bar = step.querySelector("progress") ?? step.appendChild(views.element("progress", { "aria-label": event.label }));
-            Object.assign(bar, { max: event.total_bytes, value: event.done_bytes });
-        }
-        if (event.event === "result") {
-            hasEnded = true;
-            event.result.findings.forEach(addFinding);
-            add(OUTCOMES[event.result.outcome] ?? (event.result.outcome ? "Failed." : OUTCOMES.refused), "plain outcome");
-        }
-    }).catch(() => {});
-    if (!hasEnded) add("The connection was lost. The daemon carries on, and `hostagent history` will show the outcome.", "plain outcome");
-    operation = null;
-    byId("cancel").hidden = true;
-    await refreshPlan();
-    await refresh();
+    draw();
+    if (!problem) {
+        refreshSlow();
+        await logs.refresh();
+    }
 }
 
 function followTheme() {
@@ -120,9 +103,11 @@ function followTheme() {
 }
 
 followTheme();
-byId("cancel").addEventListener("click", () => operation?.key && daemon.post(`/v1/operations/${operation.key}/cancel`));
-byId("log-profile").addEventListener("change", refresh);
+// A daemon that hangs ends no request, so age alone must be able to mark the page.
+setInterval(draw, 1000);
 for (;;) {
+    const pause = new Promise(resolve => { wake = resolve; });
     if (!cockpit.hidden) await refresh();
-    await new Promise(resolve => setTimeout(resolve, REFRESH_MS));
+    setTimeout(wake, REFRESH_MS);
+    await pause;
 }

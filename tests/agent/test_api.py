@@ -42,7 +42,7 @@ def test_failures_have_their_exit_codes(cli, host):
         "rolled-back",
         "done",
     ]
-    assert "start-failed, bad-argument" in cli("history").stdout
+    assert "bad-argument: error: invalid argument: --die" in cli("history").stdout
 
 
 def test_a_dry_run_shows_the_change_and_makes_none(cli, host):

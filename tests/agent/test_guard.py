@@ -40,7 +40,7 @@ def test_a_revision_that_dies_twice_on_probation_is_rolled_back_once_and_everyon
     before = host.serving()
     host.ask("switch", "b")
     host.listen()
-    assert "b is on probation for" in cli("status").stdout
+    assert "Probation  for" in cli("status").stdout
     die(host)
     assert list(host.serving()) == ["b"]
     host.systemd.logs[B] = ["CUDA error: out of memory"]

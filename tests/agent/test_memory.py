@@ -305,10 +305,11 @@ def test_the_old_server_s_memory_is_never_recorded_for_the_revision_that_replace
     assert memory_check.plan(host.parts, "big", is_declared=False)["profiles"][0]["source"] == "estimated"
 
 
-def test_a_crash_loop(host, watch, monkeypatch):
-    details, restarts = host.systemd.details, iter([7, 8, 9, 10])
-    monkeypatch.setattr(host.systemd, "details", lambda unit: replace(details(unit), restarts=next(restarts)))
-    assert (watch(3), watch(1)) == ([], ["crash-loop"])
+def test_a_crash_loop(host, watch):
+    seen = []
+    for host.systemd.restarts["model@big.service"] in (7, 8, 9, 10):
+        seen.append(watch(1))
+    assert seen == [[], [], [], ["crash-loop"]]
 
 
 def test_a_server_that_is_up_but_silent_or_stuck(host, watch):

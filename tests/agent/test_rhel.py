@@ -14,7 +14,7 @@ def test_a_dead_gateway_is_never_a_success(host):
     samples.write(host.folder, host={"port": host.port, "gateway": True})
     host.systemd.is_gateway_broken = True
     result = host.ask("switch", "b")
-    assert (result["outcome"], codes(result)[0]) == ("rolled-back", "gateway-failed")
+    assert (result["outcome"], samples.errors(result)[0]) == ("rolled-back", "gateway-failed")
 
     host.systemd.is_gateway_broken = False
     host.ask("switch", "a")

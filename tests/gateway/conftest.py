@@ -71,19 +71,25 @@ class Fronted:
     def __init__(self, stack):
         self.stack, self.host = stack, stack.enter_context(contextlib.closing(SimulatedHost()))
         self.host.write(a={"served_name": "org/a"}, b={"served_name": "org/b"})
-        ThreadingHTTPServer.request_queue_size = 128
-        self.server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Echo))
-        self.server.seen, self.server.host = [], self.host
-        self.server.finish, self.server.cancelled = threading.Event(), threading.Event()
-        self.server.arrivals, self.server.may_read = [], threading.Event()
-        self.server.may_read.set()
-        self.on_demand = OnDemand(self.host.operations)
-        self.wake_api = stack.enter_context(wake_server(self.host.parts, self.on_demand))
-        for server in (self.server, self.wake_api):
-            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-            stack.callback(server.shutdown)
+        self.server, self.on_demand = self.start_echo(), OnDemand(self.host.operations)
+        self.wake_api = self._serve(wake_server(self.host.parts, self.on_demand))
         self.pool = stack.enter_context(ThreadPoolExecutor(32))
         stack.callback(self.server.finish.set)
+
+    def start_echo(self):
+        ThreadingHTTPServer.request_queue_size = 128
+        server = ThreadingHTTPServer(("127.0.0.1", 0), Echo)
+        server.seen, server.host = [], self.host
+        server.finish, server.cancelled = threading.Event(), threading.Event()
+        server.arrivals, server.may_read = [], threading.Event()
+        server.may_read.set()
+        return self._serve(server)
+
+    def _serve(self, server):
+        self.stack.enter_context(server)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        self.stack.callback(server.shutdown)
+        return server
 
     def open(self, serving="a", host=None, prelude="", variables=None, **gateway):
         self.configure(host, **gateway)

@@ -106,7 +106,7 @@ def test_hanging_up_cancels_the_work_and_a_dying_server_is_a_clean_break_that_is
     fronted.until(lambda: not fronted.host.parts.gateways.door("main").is_busy())
 
 
-def test_bad_requests_get_their_status_and_reach_no_server_and_no_log(fronted):
+def test_bad_requests_get_their_status_and_reach_no_server_and_are_never_quoted(fronted):
     fronted.open(
         max_body="1 MiB", paths=["/predict"], prelude="front.BODY_TIMEOUT_S = service.HEADERS_S = 0.3"
     )
@@ -141,7 +141,9 @@ def test_bad_requests_get_their_status_and_reach_no_server_and_no_log(fronted):
         with socket.create_connection(("127.0.0.1", fronted.host.port), timeout=10) as slow:
             slow.sendall(sent)
             assert slow.recv(99)[8:13] == expected
-    assert fronted.server.seen == [] and fronted.process.log() == ""
+    lines = fronted.process.log().splitlines()
+    assert fronted.server.seen == [] and lines and all(line.startswith("<6>status=4") for line in lines)
+    assert "PROMPT" not in fronted.process.log()
     assert fronted.request("/predict/one", b"anything").read() == b"a\n"
 
 

@@ -34,14 +34,17 @@ def test_a_family_resolves_to_its_newest_repository_with_that_quantisation(hub):
     assert huggingface_hub.try_to_load_from_cache(model.repository, model.entry, revision=model.commit)
 
 
-def test_an_interrupted_download_resumes(hub):
+@pytest.mark.parametrize("largest_answer_bytes", [50 * 10**9, 20 * MIB])
+def test_an_interrupted_download_resumes(hub, monkeypatch, largest_answer_bytes):
+    monkeypatch.setattr("huggingface_hub.constants.MAX_HTTP_DOWNLOAD_SIZE", largest_answer_bytes)
     content = os.urandom(MIB) * 25
     hub.repositories = {Q4.name: {"m-Q4_K_M.gguf": content}}
     hub.commit = lambda _: "c" * 40
 
     def give_up(done_bytes, total_bytes):
         assert 0 < done_bytes < total_bytes == len(content)
-        raise KeyboardInterrupt
+        if done_bytes >= 10 * MIB:
+            raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         fetch(Q4, report=give_up)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hostagent.importing import draft, sources
 from hostagent.importing.translate import translate
 from hostagent.runtimes.flags import Flags
+from tests import samples
 from tests.samples import codes, revision_of
 
 CASES = yaml.safe_load(Path(__file__).with_name("published_commands.yaml").read_text())
@@ -70,7 +71,7 @@ def test_saving_writes_a_configuration_that_checks_and_never_overwrites(imported
         )
         == 2
     )
-    assert cli("check", "--json") == {"profiles": ["m"], "findings": []}
+    assert ((checked := cli("check", "--json"))["profiles"], samples.errors(checked)) == (["m"], [])
     assert "PublishPort=0.0.0.0:9000:8000" in cli("render", "m").stdout
     files = {file: file.read_text() for file in folder.iterdir()}
     assert "\nhub_token_secret: hf-token" in files[folder / "host.yaml"] and token not in str(files)

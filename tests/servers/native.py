@@ -21,7 +21,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from hostagent.host import server
-from hostagent.host.journal import Entry
+from hostagent.host.journal import EVERYTHING, Entry
 from hostagent.host.unit_files import install_wait_ready
 from tests.generator import command_line, generate
 from tests.servers.images import BY_ID
@@ -49,6 +49,7 @@ def podman_run(text):
     parser.add_argument("--entrypoint", type=json.loads)
     parser.add_argument("--network")
     parser.add_argument("--env", action="append", default=[])
+    parser.add_argument("--env-file", type=Path)
     parser.add_argument("-v", action="append", default=[], dest="volumes")
     options, _ = parser.parse_known_args(words[:place])
     return argparse.Namespace(**vars(options), image=words[place], args=words[place + 1 :])
@@ -56,9 +57,10 @@ def podman_run(text):
 
 class _Command(BaseHTTPRequestHandler):
     def do_POST(self):
-        succeeds = self.server.run(self.rfile.read(int(self.headers["Content-Length"])).decode().split())
-        self.send_response(200 if succeeds else 500)
+        result = self.server.run(self.rfile.read(int(self.headers["Content-Length"])).decode().split())
+        self.send_response(200 if result else 500)
         self.end_headers()
+        self.wfile.write(result.encode() if isinstance(result, str) else b"")
 
     def log_message(self, *_):
         pass
@@ -68,7 +70,7 @@ class Systemd(standins.Systemd):
     def __init__(self, locations):
         super().__init__(locations)
         self.state = locations.state
-        self.processes, self.invocations, self.runs = {}, {}, 0
+        self.processes, self.invocations, self.variables, self.runs = {}, {}, {}, 0
         self._commands = ThreadingHTTPServer(("127.0.0.1", 0), _Command)
         self._commands.run = self._run_command
         threading.Thread(target=self._commands.serve_forever, daemon=True).start()
@@ -118,7 +120,9 @@ class Systemd(standins.Systemd):
             if not source.startswith("/"):
                 (source := self.state / "volumes" / source).mkdir(parents=True, exist_ok=True)
             mounts.append((source, target, "ro" in "".join(options)))
-        env = [variable.split("=", 1) for variable in run.env]
+        in_file = run.env_file.read_text().split() if run.env_file else []
+        env = [variable.split("=", 1) for variable in (*in_file, *run.env)]
+        self.variables[unit] = dict(env)
         command = sandboxed(image, [*(run.entrypoint or image.entrypoint), *run.args], env, mounts)
         self.runs += 1
         self.invocations[unit] = str(log := self.state / f"run-{self.runs}.log")
@@ -158,11 +162,15 @@ class Systemd(standins.Systemd):
             case ["is-active", _, unit]:
                 return unit in self.apart
             case ["pause" | "unpause" as verb, container]:
-                (unit,) = (
-                    unit for unit, text in self.apart.items() if f"ContainerName={container}\n" in text
-                )
-                os.killpg(self.processes[unit].pid, signal.SIGSTOP if verb == "pause" else signal.SIGCONT)
+                process = self.processes[self._unit_of(container)]
+                os.killpg(process.pid, signal.SIGSTOP if verb == "pause" else signal.SIGCONT)
+            case ["exec", container, "printenv", variable]:
+                return self.variables[self._unit_of(container)][variable]
         return True
+
+    def _unit_of(self, container):
+        (unit,) = (unit for unit in self.processes if f"ContainerName={container}\n" in self.loaded[unit][1])
+        return unit
 
 
 class Journal(standins.Journal):
@@ -171,7 +179,14 @@ class Journal(standins.Journal):
 
     start_log = run_log
 
-    def entries(self, unit, lines, follow):
+    def runs(self, unit, count):
+        return list(filter(None, [self.systemd.invocations.get(unit)]))
+
+    def entries(self, unit, lines, follow, selection=EVERYTHING):
+        if not follow:
+            log = self.run_log(selection.run or self.systemd.invocations[unit.split()[0]])
+            yield from (Entry(time.time(), line) for line in log[-lines:])
+            return
         while unit not in self.systemd.processes:
             time.sleep(0.1)
             yield None

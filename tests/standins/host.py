@@ -82,7 +82,7 @@ class Systemd:
         self.started_at = 1.0
         self.logs = {}
         self.broken = set()
-        self.is_gateway_broken = False
+        self.is_gateway_broken, self.is_lingering = False, True
         self.reloads = 0
         self.starts, self.restarts, self.cpu_used_s = Counter(), Counter(), Counter()
         self.may_load = threading.Event()
@@ -234,6 +234,12 @@ class Systemd:
     def reload_unit(self, unit):
         pass
 
+    def has_unit_file(self, name):
+        return name.startswith("hostagent-gateway@.")
+
+    def starts_at_boot(self):
+        return self.is_lingering
+
     def reset_failed(self, unit):
         pass
 
@@ -268,12 +274,18 @@ class Journal:
         return None
 
     def run_log(self, invocation):
-        return self.systemd.logs.get(invocation.split()[0], [])
+        """A test may give one run a log of its own."""
+        return self.systemd.logs.get(invocation) or self.systemd.logs.get(invocation.split()[0], [])
 
     start_log = run_log
 
-    def entries(self, unit, lines, follow):
-        return (journal.Entry(time.time(), line) for line in self.systemd.logs.get(unit, []))
+    def runs(self, unit, count):
+        return [f"{unit} {number}" for number in range(self.systemd.starts[unit], 0, -1)][:count]
+
+    def entries(self, unit, lines, follow, selection=journal.EVERYTHING):
+        log = self.run_log(selection.run or unit)
+        kept = [line for line in log if selection.has_podman or not journal.is_podmans(line)]
+        return (journal.Entry(time.time(), line) for line in kept[len(kept) - min(lines, len(kept)) :])
 
 
 class Servers:
@@ -316,7 +328,8 @@ class Servers:
             raise Failure.of("request-failed", f"{entrance.url} gave no token.", "")
 
     def verify(self, revision, api_key):
-        has_key = api_key == self.podman.secrets.get(dict(revision.secrets).get("LLAMA_API_KEY"))
+        own_key = self.podman.secrets.get(dict(revision.secrets).get("LLAMA_API_KEY"))
+        has_key = bool(api_key) if revision.given_key_variable else api_key == own_key
         if not (self.is_healthy(revision) and has_key):
             raise Failure.of("no-answer", f"{revision.profile} gave no token.", "")
 
@@ -329,6 +342,7 @@ class Podman:
         self.outputs = {}
         self.by_hand = {}
         self.secrets = {}
+        self.volume_folders = {}
 
     def find(self, reference):
         image_id = reference if reference in self.images.values() else self.images.get(reference)
@@ -356,6 +370,15 @@ class Podman:
         if name not in self.secrets:
             raise Refused.of("secret-missing", f"There is no secret {name}.", "")
         return self.secrets[name]
+
+    def create_secret(self, name, value):
+        self.secrets[name] = value
+
+    def volumes(self):
+        return dict(self.volume_folders)
+
+    def remove_volume(self, name):
+        self.volume_folders.pop(name, None)
 
     def size_bytes(self, image):
         return 10

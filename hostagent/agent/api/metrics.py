@@ -30,7 +30,11 @@ GAUGES = {
     "profile_gpu_memory_claimed_bytes": "What a profile or a reservation claims of a GPU.",
     "profile_info": "The revision that a group runs, or returns to.",
     "group_serving": "Whether a group's server answers.",
-    "group_expected": "Whether a group should be serving: it is committed, not on demand, and not switching.",
+    "group_expected": "Whether a group should serve: it is committed, and not on demand, held or switching.",
+    "group_comes_back": "Whether a group's committed model would start again, at boot or for a request.",
+    "profile_last_crash_timestamp_seconds": "When the profile that a group runs last crashed.",
+    "maintenance": "Whether the host is held for maintenance.",
+    "servers_on_standby": "A group's servers that are alive but parked.",
     "finding_open": "Open findings.",
     "benchmark_decode_tokens_per_second": "The median of a profile's latest benchmark.",
     "benchmark_prefill_tokens_per_second": "The median of a profile's latest benchmark.",
@@ -91,6 +95,7 @@ class _Host(Collector):
 
     def _groups(self, now: Status) -> Iterator[Sample]:
         yield "build_info", {"version": __version__}, 1
+        yield "maintenance", {}, now["maintenance"] is not None
         host, switching = self._parts.host(), {switch["group"] for switch in now["switches"]}
         for group in now["groups"]:
             name, facts = group["name"], group["start"]["facts"] if group["start"] else {}
@@ -98,8 +103,19 @@ class _Host(Collector):
             yield (
                 "group_expected",
                 {"group": name},
-                bool(group["committed"]) and host.starts_at_boot(name) and name not in switching,
+                bool(group["committed"])
+                and host.starts_at_boot(name)
+                and name not in switching
+                and not now["maintenance"],
             )
+            yield (
+                "group_comes_back",
+                {"group": name},
+                group["at_boot"] != "fails" if group["committed"] else None,
+            )
+            yield "servers_on_standby", {"group": name}, len(group["standby"])
+            if crash := group["last_crash"]:
+                yield "profile_last_crash_timestamp_seconds", {"profile": crash["profile"]}, crash["last_at"]
             labels = {key: group.get(key) for key in ("group", "profile", "revision", "image", "version")}
             yield (
                 "profile_info",

@@ -4,34 +4,56 @@ import functools
 import queue
 import secrets
 import socket
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
 from hostagent import __version__
-from hostagent.agent.api import status
+from hostagent.agent import results
+from hostagent.agent.api import asking, comparing, past, status
 from hostagent.agent.api.transport import Answer, Call, Routes, Server
 from hostagent.agent.gateway_control import keys
 from hostagent.agent.gateway_control.on_demand import OnDemand, StartRequest
 from hostagent.agent.gateway_control.publisher import share
+from hostagent.agent.gateway_control.sockets import GatewayUnits
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import Event, Progress, as_failure
 from hostagent.agent.rehearsal.running import rehearse
-from hostagent.agent.switch.operations import Operations, Request, RollbackRequest, SwitchRequest, report
+from hostagent.agent.switch import maintenance, restoring
+from hostagent.agent.switch.operations import Operations, Request, RollbackRequest, SwitchRequest
 from hostagent.agent.switch.resolve import Resolver
 from hostagent.agent.tuning.operation import TuneRequest, tune
-from hostagent.agent.upgrade.operations import BenchRequest, QualityRequest, UpgradeRequest, Upgrades
+from hostagent.agent.upgrade.operations import (
+    BenchRequest,
+    PruneRequest,
+    QualityRequest,
+    UpgradeRequest,
+    Upgrades,
+)
 from hostagent.agent.watch import memory_check
 from hostagent.agent.workers import in_background
-from hostagent.config.host import MAIN_GROUP
+from hostagent.config.host import MAIN_GROUP, require_group
 from hostagent.exporting import endpoints, kserve
 from hostagent.findings import Invalid
-from hostagent.locations import server_name
-from hostagent.quadlet import unit_name
+from hostagent.host.journal import Selection
+from hostagent.planning import slips
 from hostagent.revision import rebuild
 
 Action = Callable[[Any, str, Progress], Mapping[str, Any]]
-WITHOUT_DRY_RUN = ("pull", "bench", "quality", "cancel", "try", "tune")
+WITHOUT_DRY_RUN = (
+    "pull",
+    "bench",
+    "quality",
+    "cancel",
+    "try",
+    "tune",
+    "restart",
+    "hold",
+    "resume",
+    "restore",
+)
+FEATURES = ["previews", "log-filters", "restore"]
 
 
 def control_server(listener: socket.socket, operations: Operations, on_change: Callable[[], None]) -> Server:
@@ -45,7 +67,9 @@ def wake_server(parts: Parts, on_demand: OnDemand) -> Server:
     listener.bind(str(path))
     share(parts.locations, path, 0o660)
     listener.listen()
-    routes = {"POST /v1/start": lambda call: on_demand.start(call.body(StartRequest).profile)}
+    routes = {
+        "POST /v1/start": lambda call: on_demand.start(call.body(StartRequest).profile, call.query.get("key"))
+    }
     return Server(listener, routes, parts.locations.config)
 
 
@@ -56,7 +80,7 @@ class _Questions:
     def routes(self) -> Routes:
         parts = self._parts
         return {
-            "GET /v1/version": lambda _: {"version": __version__, "api": 1, "features": ["previews"]},
+            "GET /v1/version": lambda _: {"version": __version__, "api": 1, "features": FEATURES},
             "GET /v1/status": lambda _: status.status(parts),
             "GET /v1/profiles": lambda _: status.profiles(parts),
             "GET /v1/profiles/([^/]+)/unit": self._unit,
@@ -64,14 +88,24 @@ class _Questions:
             "GET /v1/plan": lambda call: memory_check.plan(
                 parts, call.query.get("profile"), "declared" in call.query
             ),
-            "GET /v1/history": self._history,
-            r"GET /v1/history/(\d{1,15})": self._switch,
+            "GET /v1/history": lambda call: past.history(
+                parts, call.count("limit", 20), call.query.get("profile")
+            ),
+            r"GET /v1/history/(\d{1,15})": lambda _, number: past.switch_story(parts, int(number)),
+            r"GET /v1/history/c(\d{1,15})": lambda _, number: past.crash_story(parts, int(number)),
+            "GET /v1/diff": lambda call: comparing.diff(parts, call.query.get("old"), call.query.get("new")),
+            "POST /v1/ask": lambda call: asking.ask(
+                parts, call.body(asking.AskRequest, asking.MAX_BODY_BYTES)
+            ),
             "GET /v1/logs": self._logs,
-            "GET /v1/diagnosis": lambda call: status.diagnosis(parts, self._profile_to_read(call)),
-            "GET /v1/speeds": lambda _: {"upgrade": (last := parts.store.last_upgrade()) and asdict(last)},
+            "GET /v1/diagnosis": self._diagnosis,
+            "GET /v1/speeds": lambda _: past.speeds(parts),
             "GET /v1/endpoints": lambda _: endpoints.describe(
                 parts.configuration(), parts.store.client_keys()
             ),
+            "GET /v1/check": lambda _: {
+                "findings": results.listed(slips.check(parts.configuration(), parts.nvml.read))
+            },
             "GET /v1/checkup": lambda _: status.checkup(parts),
             "GET /v1/keys": lambda _: keys.listing(parts),
         }
@@ -94,30 +128,33 @@ class _Questions:
         pins = rebuild(earlier, name, profile, configuration.valid_host(), parts.nvml.read)
         return kserve.export(pins, configuration, parts.nvml.read, placement)
 
-    def _history(self, call: Call) -> Answer:
-        store, limit, profile = self._parts.store, call.count("limit", 20), call.query.get("profile")
-        return {
-            "switches": [report(self._parts, switch) for switch in store.history(limit, profile)],
-            "findings": [
-                {**asdict(episode.finding), "opened_at": episode.opened_at, "cleared_at": episode.cleared_at}
-                for episode in store.episodes(limit, profile)
-            ],
-        }
-
-    def _switch(self, _call: Call, number: str) -> Answer:
-        if switch := self._parts.store.switch(int(number)):
-            return report(self._parts, switch)
-        raise Invalid.of("unknown-switch", f"There is no switch {number}.", "See `hostagent history`.")
-
     def _logs(self, call: Call) -> Answer:
-        name = self._profile_to_read(call)
-        unit = f"{unit_name(name)} {server_name(name, '?' * 12)}.service"
-        self._parts.journal.require_readable()
-        entries = self._parts.journal.entries(unit, call.count("lines", 100), "follow" in call.query)
+        parts, query, lines = self._parts, call.query, call.count("lines", 100)
+        selection = Selection(call.count("since", 0, most=2**37), has_podman="all" in query)
+        if "gateway" in query:
+            require_group(group := query.get("group", MAIN_GROUP), GatewayUnits.groups(parts.locations))
+            parts.journal.require_readable()
+            entries = parts.journal.entries(
+                parts.gateways.units(group).service, lines, "follow" in query, selection
+            )
+        else:
+            name = self._profile_to_read(call)
+            entries = past.server_log(parts, name, lines, "follow" in query, selection, "previous" in query)
         return ({"event": "line", **asdict(entry)} if entry else None for entry in entries)
 
+    def _diagnosis(self, call: Call) -> Answer:
+        name, parts = self._profile_to_read(call), self._parts
+        failure = (
+            None
+            if "latest" in call.query
+            else past.last_failure(parts, call.query.get("profile"), time.time())
+        )
+        return failure or past.diagnosis(parts, name)
+
     def _profile_to_read(self, call: Call) -> str:
-        return status.profile_to_read(self._parts, call.query.get("profile"), MAIN_GROUP)
+        if (group := call.query.get("group", MAIN_GROUP)) not in self._parts.store.committed():
+            require_group(group, self._parts.host().group_names)
+        return past.profile_to_read(self._parts, call.query.get("profile"), group)
 
 
 class _Changes:
@@ -130,13 +167,17 @@ class _Changes:
             "switch": (SwitchRequest, upgrades.switch),
             "rollback": (RollbackRequest, operations.rollback),
             "stop": (Request, operations.stop),
+            "restart": (Request, operations.restart),
+            "hold": (maintenance.HoldRequest, functools.partial(maintenance.hold, operations)),
+            "resume": (Request, functools.partial(maintenance.resume, operations)),
+            "restore": (Request, functools.partial(restoring.restore, operations)),
             "pull": (Request, operations.pull),
             "cancel": (Request, operations.cancel),
             "bench": (BenchRequest, upgrades.bench),
             "quality": (QualityRequest, upgrades.quality),
             "upgrade": (UpgradeRequest, upgrades.upgrade),
             "tune": (TuneRequest, functools.partial(tune, operations)),
-            "prune": (Request, upgrades.prune),
+            "prune": (PruneRequest, upgrades.prune),
             "try": (Request, functools.partial(rehearse, parts)),
         }
         return {
@@ -144,6 +185,7 @@ class _Changes:
                 f"POST /v1/{name}": functools.partial(self._operate, name, *how)
                 for name, how in actions.items()
             },
+            "GET /v1/operations": lambda _: self._in_flight(),
             r"POST /v1/operations/(\w+)/cancel": self._cancel,
             "POST /v1/keys": lambda call: self._changing(
                 keys.create, parts, call.body(keys.KeyRequest), call.actor()
@@ -175,6 +217,20 @@ class _Changes:
         progress.emit("accepted", operation=key)
         in_background(operate)
         return iter(events.get, None)
+
+    def _in_flight(self) -> Answer:
+        keys = {progress: key for key, progress in self._operations.under_way.copy().items()}
+        return {
+            "operations": [
+                {
+                    "operation": keys.get(progress),
+                    "purpose": progress.purpose,
+                    "group": progress.group,
+                    "events": progress.story,
+                }
+                for progress in self._operations.in_flight()
+            ]
+        }
 
     def _cancel(self, _call: Call, key: str) -> Answer:
         if progress := self._operations.under_way.get(key):

@@ -65,12 +65,12 @@ class Call(BaseHTTPRequestHandler):
     timeout = CLIENT_TIMEOUT_S
     query: dict[str, str]
 
-    def body(self, kind: type[T]) -> T:
+    def body(self, kind: type[T], max_bytes: int = MAX_BODY_BYTES) -> T:
         length = self.headers.get("Content-Length", "0")
-        if not re.fullmatch(r"\d{1,9}", length, re.ASCII) or int(length) > MAX_BODY_BYTES:
+        if not re.fullmatch(r"\d{1,9}", length, re.ASCII) or int(length) > max_bytes:
             raise Invalid.of(
                 "bad-request",
-                f"A request may have {MAX_BODY_BYTES} bytes.",
+                f"A request may have {max_bytes} bytes.",
                 "Send only names and options, never a profile itself.",
             )
         try:
@@ -86,10 +86,10 @@ class Call(BaseHTTPRequestHandler):
             )
             raise Invalid.of("bad-request", message, fix) from error
 
-    def count(self, name: str, default: int) -> int:
+    def count(self, name: str, default: int, most: int = MAX_ROWS) -> int:
         text = self.query.get(name, str(default))
-        if not re.fullmatch(r"\d{1,9}", text, re.ASCII) or int(text) > MAX_ROWS:
-            raise Invalid.of("bad-request", f"{name} must be a number up to {MAX_ROWS}.", "Correct it.")
+        if not re.fullmatch(r"\d{1,12}", text, re.ASCII) or int(text) > most:
+            raise Invalid.of("bad-request", f"{name} must be a number up to {most}.", "Correct it.")
         return int(text)
 
     def actor(self) -> str:

@@ -11,11 +11,14 @@ from hostagent.agent.gateway_control.hold import Hold
 from hostagent.agent.gateway_control.publisher import Publisher, Uses, group_id
 from hostagent.agent.gateway_control.sockets import GatewayUnits
 from hostagent.config.folder import Configuration
+from hostagent.config.gateway import Gateway
 from hostagent.config.host import Host
+from hostagent.config.names import ACTIVE, ANY_OTHER_NAME
 from hostagent.findings import Failure, Finding
 from hostagent.gateway.door import Door, installed_ns
 from hostagent.host import ports
 from hostagent.revision import Address, Revision, socket_address
+from hostagent.runtimes import RUNTIMES
 
 
 class Gateways:
@@ -53,6 +56,8 @@ class Gateways:
         """For the checks before a switch."""
         if target.front:
             yield from self._unusable(self._parts.host(), target.group)
+            if outgoing and not outgoing.front:
+                yield self._introduction(target, target.front)
         elif outgoing and outgoing.front:
             message = f"This revision of {target.profile} has no gateway, so no key is asked for."
             yield Finding(
@@ -106,6 +111,15 @@ class Gateways:
         units.start_at_boot(not committed or committed.front is not None)
         self._renew(group)
         yield from self.locked_out(group)
+        table = self.door(group).table()
+        if (
+            table
+            and table.rules.is_on_demand
+            and table.servers
+            and not (table.usual or table.rules.may_switch)
+        ):
+            message = f"The group {group} starts on demand, but a request can't tell which profile to start."
+            yield Finding("no-default", message, "Give the group a `default` in host.yaml.", "warning")
 
     def locked_out(self, group: str) -> Iterator[Finding]:
         if (table := self.door(group).table()) and table.needs_key and not table.key_hashes:
@@ -115,6 +129,26 @@ class Gateways:
             yield Finding(
                 "no-keys", message, "Run `hostagent key create NAME`, or set gateway.keys to off.", "warning"
             )
+
+    def _introduction(self, target: Revision, front: Address) -> Finding:
+        """What clients will notice of a gateway that is new."""
+        settings = self._parts.host().gateway_of(target.group) or Gateway()
+        has_keys = any(key.is_for(target.group) for key in self._parts.store.client_keys())
+        served = RUNTIMES[target.runtime].served_names(target.args, dict(target.env))
+        changes = []
+        if settings.needs_key(has_keys or not front.is_loopback):
+            health = "" if settings.open_health else ", even /health (see gateway.open_health)"
+            changes.append(f"Each request needs a key from `hostagent key create`{health}.")
+        if served and ANY_OTHER_NAME not in settings.aliases:
+            names = ", ".join(dict.fromkeys([*served, target.profile, ACTIVE, *settings.aliases]))
+            changes.append(
+                f"A model's name must be one of: {names}. Any other gets 404 (see gateway.aliases)."
+            )
+        if "/" not in settings.paths:
+            page = "" if settings.web_page else " and the server's web page (see gateway.web_page)"
+            changes.append(f"Routes such as /slots (see gateway.paths){page} get 404.")
+        message = "\n  ".join([f"The group {target.group} gets a gateway at {self.url(target)}.", *changes])
+        return Finding("gateway-added", message, "", "warning" if changes else "info")
 
     def _renew(self, group: str) -> None:
         """A gateway that runs an earlier release's code hands over to a successor."""

@@ -12,7 +12,7 @@ from hostagent.base.codec import Strict
 from hostagent.config import values
 from hostagent.config.host import require_group
 from hostagent.findings import Failure, Finding, Invalid, Refused, suggest
-from hostagent.gateway.table import key_hash
+from hostagent.gateway.table import Traffic, key_hash
 from hostagent.state.records import Key
 
 MAX_KEYS = 10_000
@@ -70,16 +70,31 @@ def revoke(parts: Uses, name: str) -> results.KeyResult:
         raise Failure(
             *error.findings, Finding("key-still-works", message, "Mend that, and revoke it again.")
         ) from error
-    return _shown(key)
+    return _shown(key, last_uses(parts).get(key.sha256))
 
 
-def listing(parts: uses.State) -> results.Keys:
-    return {
-        "keys": [_shown(key) for key in sorted(parts.store.client_keys(), key=lambda key: key.created_at)]
-    }
+def listing(parts: Uses) -> results.Keys:
+    used_at = last_uses(parts)
+    keys = sorted(parts.store.client_keys(), key=lambda key: key.created_at)
+    return {"keys": [_shown(key, used_at.get(key.sha256)) for key in keys]}
 
 
-def _shown(key: Key) -> results.KeyResult:
+def last_uses(parts: Uses) -> dict[str, float]:
+    """By hash: what is stored, and what the gateways have seen since they started."""
+    used_at, known = parts.store.key_uses(), {key.sha256 for key in parts.store.client_keys()}
+    for group in GatewayUnits.groups(parts.locations) if known else ():
+        for sha256, at in (parts.gateways.door(group).traffic() or Traffic()).keys_used_at.items():
+            if sha256 in known:
+                used_at[sha256] = max(at, used_at.get(sha256, 0))
+    return used_at
+
+
+def _shown(key: Key, last_used_at: float | None = None) -> results.KeyResult:
     return results.KeyResult(
-        name=key.name, created_at=key.created_at, actor=key.actor, group=key.group, revoked_at=key.revoked_at
+        name=key.name,
+        created_at=key.created_at,
+        actor=key.actor,
+        group=key.group,
+        revoked_at=key.revoked_at,
+        last_used_at=last_used_at,
     )

@@ -15,6 +15,7 @@ from hostagent.agent.switch.resolve import Resolver, require_intact
 from hostagent.agent.workers import Worker
 from hostagent.base.codec import Strict
 from hostagent.findings import Finding, Refused
+from hostagent.gateway.table import ASKING
 from hostagent.quadlet import unit_name
 from hostagent.revision import Revision
 from hostagent.state.records import Switch
@@ -44,7 +45,7 @@ class OnDemand:
         self._setbacks: dict[str, _Setback] = {}
         self._last_use: dict[str, tuple[object, float]] = {}
 
-    def start(self, name: str) -> results.Woken:
+    def start(self, name: str, key_name: str | None = None) -> results.Woken:
         """Errors among the findings are for the callers. With none, the gateway looks, and may ask again."""
         group = self._group_that_allows(name)
         setback = self._setbacks.get(name)
@@ -61,7 +62,7 @@ class OnDemand:
                     return NOT_YET
                 if not self._is_its_turn(name, group):
                     return NOT_YET
-                record = Switch("wake", group, name, ACTOR, time.time())
+                record = Switch("wake", group, name, self._actor(key_name), time.time())
                 record = self._operations.transact(record, progress, lambda: self._revision(name))
             if record.outcome in ("done", "unchanged"):
                 self._setbacks.pop(name, None)
@@ -129,6 +130,12 @@ class OnDemand:
             )
         return known.group
 
+    def _actor(self, key_name: str | None) -> str:
+        """The gateway faces the network, so only a name that is known gets into the history."""
+        if any(key.name == key_name for key in self._parts.store.client_keys()):
+            return f"{ACTOR}, for the key {key_name}"
+        return f"{ACTOR}, for {ASKING}" if key_name == ASKING else ACTOR
+
     def _is_its_turn(self, name: str, group: str) -> bool:
         running, host = self._parts.units.running().get(group), self._parts.host()
         if any(loan.lender == group for loan in self._parts.store.loans()):
@@ -145,7 +152,7 @@ class OnDemand:
     def _revision(self, name: str) -> Revision:
         """As it was pinned: a request takes up no edit, and downloads nothing."""
         if revision := self._parts.store.units().get(name):
-            require_intact(self._parts, revision)
+            require_intact(self._parts, revision, may_be_touched=True)
         else:
             resolver = Resolver(self._parts, self._parts.configuration(), name)
             if not (revision := resolver.local()).is_pinned:
@@ -161,5 +168,5 @@ class OnDemand:
         """A backoff ends when the operator has done something about it."""
         store = self._parts.store
         return store.units().get(name), next(
-            (switch.id for switch in store.history(20) if switch.actor != ACTOR), None
+            (switch.id for switch in store.history(20) if not switch.actor.startswith(ACTOR)), None
         )

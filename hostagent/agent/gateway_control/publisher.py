@@ -16,7 +16,6 @@ import msgspec
 from hostagent.agent import uses
 from hostagent.agent.gateway_control import tables
 from hostagent.config.folder import Configuration
-from hostagent.config.host import Host
 from hostagent.findings import Failure
 from hostagent.gateway.door import Door
 from hostagent.gateway.table import Rules
@@ -83,7 +82,12 @@ class Publisher:
         def api_key(revision: Revision) -> str | None:
             """A server keeps the key that it started with, whatever its secret holds by now."""
             before = known.get(revision.id)
-            if before and before.api_key and before.invocation == runs[revision.id]:
+            if (
+                before
+                and before.api_key
+                and not before.is_key_ours
+                and before.invocation == runs[revision.id]
+            ):
                 return before.api_key
             return self._parts.api_key(revision)
 
@@ -95,11 +99,14 @@ class Publisher:
         is_exposed = any(address and not address.is_loopback for address in addresses)
         # Keys that were lost with the database must not open the door.
         had_keys = bool(earlier and earlier.needs_key and store.has_lost_essentials())
-        usual = self._usual_profile(configuration.host, group, rules)
+        usual = self._usual_profile(configuration, group, rules)
         table = tables.table(group, is_exposed or had_keys, rules, servers, usual, store.client_keys())
         lent_to = next((loan.borrower for loan in store.loans() if loan.lender == group), None)
         table = replace(
-            table, lent_to=lent_to, daemon_key=(earlier and earlier.daemon_key) or secrets.token_urlsafe(32)
+            table,
+            lent_to=lent_to,
+            is_in_maintenance=store.maintenance() is not None,
+            daemon_key=(earlier and earlier.daemon_key) or secrets.token_urlsafe(32),
         )
         if table == earlier:
             return
@@ -113,13 +120,13 @@ class Publisher:
         has_key = RUNTIMES[revision.runtime].api_key_variable in dict(revision.secrets)
         return self._parts.systemd.details(server_unit(revision)).invocation if has_key else None
 
-    def _usual_profile(self, host: Host | None, group: str, rules: Rules) -> str | None:
+    def _usual_profile(self, configuration: Configuration, group: str, rules: Rules) -> str | None:
         """What a request gets that names no profile."""
         if committed := self._parts.store.committed().get(group):
             return committed.profile
         if not (rules.is_on_demand or rules.may_switch):
             return None
-        if host and group in host.group_names and (default := host.default_of(group)):
+        if default := configuration.default_of(group):
             return default
         last = self._parts.store.committed_before(group, None)
         return last.profile if last else None

@@ -35,7 +35,8 @@ class GatewayUnits:
 
     @property
     def is_installed(self) -> bool:
-        return self._systemd.details(self.service).load_state != "not-found"
+        # Asking for the instance would load its socket, which systemd refuses until it has an address.
+        return self._systemd.has_unit_file(f"{PREFIX}.service")
 
     @property
     def port(self) -> int | None:
@@ -43,6 +44,12 @@ class GatewayUnits:
         if not (text := self._read(self.socket)) or not self._is_up(self.socket):
             return None
         return int(text.rpartition(":")[2])
+
+    def trouble(self) -> str | None:
+        """Why it takes no requests. A service that is merely stopped starts with the next one."""
+        states = self._systemd.states(self.socket.replace(".socket", ".s*"))
+        socket, service = (states.get(unit, UnitState()) for unit in (self.socket, self.service))
+        return "doesn't listen" if not socket.is_wanted else "keeps dying" if service.awaits_restart else None
 
     def open(self, front: Address) -> None:
         text = f"{MARKER}\n[Socket]\nListenStream={socket_address(*front)}\n"
@@ -67,7 +74,8 @@ class GatewayUnits:
         if self._read(self.service) != text:
             self._write(self.service, text)
             # The next connection starts it again.
-            self._systemd.stop(self.service)
+            if self._is_up(self.service):
+                self._systemd.stop(self.service)
 
     def start_at_boot(self, is_wanted: bool) -> None:
         if (self._folder / "sockets.target.wants" / self.socket).is_symlink() != is_wanted:

@@ -32,6 +32,10 @@ def rules(configuration: Configuration, group: str, earlier: Rules | None) -> Ru
                 "max_body_bytes",
                 "max_buffered_bytes",
                 "paths",
+                "origins",
+                "open_health",
+                "web_page",
+                "logs_requests",
             }
         ),
         is_on_demand=bool(own and own.start == "on-demand"),
@@ -43,6 +47,7 @@ def rules(configuration: Configuration, group: str, earlier: Rules | None) -> Ru
             *sorted(name for name in configuration.broken if not earlier or name in earlier.barred),
         ),
         aliases=aliases,
+        groups=host.offered_by(group) if host else (),
         other_groups={
             name: profiles[name].group
             for name in sorted(named & profiles.keys())
@@ -72,6 +77,7 @@ def servers(
                 profile.context if profile else None,
                 key,
                 standby=revision.standby,
+                is_key_ours=revision.given_key_variable is not None,
             )
         )
     pulled = {server.profile for server in found}
@@ -94,6 +100,5 @@ def table(
     # Revoked keys count here, so that revoking the last one doesn't open the door to all.
     keys = [key for key in keys if key.is_for(group)]
     needs_key = Gateway(keys=own_rules.keys).needs_key(bool(keys) or is_exposed)
-    return Table(
-        own_rules, own_servers, usual, needs_key, frozenset(key.sha256 for key in keys if not key.revoked_at)
-    )
+    names = {key.sha256: key.name for key in keys if not key.revoked_at}
+    return Table(own_rules, own_servers, usual, needs_key, frozenset(names), key_names=names)

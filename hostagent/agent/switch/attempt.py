@@ -24,6 +24,8 @@ Resolve = Callable[[], Revision | None]
 Trial = Callable[[Revision], list[Finding]]
 """Runs while the target serves, before any commit. It raises to have the switch undone."""
 
+HUNG = "server-hung"
+
 log = structlog.get_logger()
 
 
@@ -71,6 +73,10 @@ class Attempt:
         self.is_old_hung = False
         self.is_new_on_gpus = self.is_tried = False
         self.may_cancel_undo = False
+
+    @property
+    def ends_a_hang(self) -> bool:
+        return any(finding.code == HUNG for finding in self.record.findings)
 
     def begin(self, text: str, expected_s: float | None = None) -> None:
         """Stores the step. One that couldn't be stored never began."""

@@ -92,7 +92,6 @@ def _restore_revision(attempt: Attempt, parts: Restoring, previous: Revision) ->
     name, expected_s = previous.profile, None
     with attempt.incidentally("look up how long a start takes"):
         expected_s = parts.store.last_start_s(name)
-    attempt.progress.step("undo", f"Restoring {name}", expected_s)
     if not parts.units.is_installed(previous):
         # While the unit runs another revision, starting it would do nothing.
         parts.units.stop(name)
@@ -109,6 +108,8 @@ def _restore_revision(attempt: Attempt, parts: Restoring, previous: Revision) ->
     else:
         # The failed run's log is read while the old model loads, so that it costs no downtime.
         starting.explain(attempt, parts)
+        # Only now, or that cause would seem to be the old model's.
+        attempt.progress.step("undo", f"Restoring {name}", expected_s)
         try:
             starting.require_started(attempt, parts, previous, attempt.while_undoing(await_start))
         except Failure:

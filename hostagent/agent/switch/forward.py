@@ -20,6 +20,8 @@ from hostagent.runtimes.diagnosis import on_cpu
 from hostagent.state.records import Loan
 
 TURN_POLL_S = 0.5
+CLEARING = ("stop", "hold")
+"""These kinds of switch leave their group no process, not even on standby."""
 
 
 class Units(uses.State, uses.ModelUnits, UsesGateways, Protocol): ...
@@ -43,9 +45,17 @@ def resolve(attempt: Attempt, parts: Servers) -> None:
         previous_profile=previous and previous.profile,
         previous_revision=previous and previous.id,
     )
-    is_restart = attempt.record.kind == "restart"
-    attempt.is_old_hung = is_restart or (previous is not None and parts.gateways.is_hung(previous))
-    if attempt.trial or target != previous or attempt.is_old_hung:
+    attempt.is_old_hung = attempt.ends_a_hang or (previous is not None and parts.gateways.is_hung(previous))
+    if previous and attempt.record.kind == "restart" and not attempt.is_old_hung:
+        attempt.is_old_hung = parts.units.state(previous.profile).is_ready and not parts.servers.is_healthy(
+            previous
+        )
+    if (
+        attempt.trial
+        or target != previous
+        or attempt.is_old_hung
+        or attempt.record.kind in ("restart", "hold")
+    ):
         return
     if target and not parts.units.state(target.profile).is_ready:
         return
@@ -64,7 +74,7 @@ def resolve(attempt: Attempt, parts: Servers) -> None:
 def check_host(attempt: Attempt, parts: preflight.Uses) -> None:
     record = attempt.record
     # No finding could be worse than the hang that a restart ends.
-    if attempt.target and record.kind != "restart":
+    if attempt.target and not attempt.ends_a_hang:
         attempt.begin("Checking the host")
         attempt.report(
             *preflight.check(parts, attempt.target, attempt.previous, record.forced, record.displaced)
@@ -141,7 +151,7 @@ def stop_old(attempt: Attempt, parts: Stopping) -> None:
     previous, target, displaced = attempt.previous, attempt.target, attempt.record.displaced
     attempt.handover = Handover(parts, previous, target)
     if previous and _must_stop(attempt, parts):
-        if previous.standby and not attempt.is_old_hung and attempt.record.kind != "stop":
+        if previous.standby and not attempt.is_old_hung and attempt.record.kind not in (*CLEARING, "restart"):
             attempt.begin(f"Putting {previous.profile} on standby")
             attempt.report(*standby.free_ram(parts, previous, spared=target) if previous.gpus else ())
             parts.units.stop(previous.profile)
@@ -151,7 +161,7 @@ def stop_old(attempt: Attempt, parts: Stopping) -> None:
             attempt.begin(f"Stopping {previous.profile}{', which hangs' if attempt.is_old_hung else ''}")
             parts.units.end(previous)
         parts.gateways.note_hang(previous, is_hung=False)
-    for sleeper in standby.parked(parts) if attempt.record.kind == "stop" else ():
+    for sleeper in standby.parked(parts) if attempt.record.kind in CLEARING else ():
         if sleeper.group == attempt.record.group:
             attempt.begin(f"Stopping {sleeper.profile}, which is on standby")
             parts.units.servers.stop(sleeper)
@@ -246,7 +256,7 @@ def commit(attempt: Attempt, parts: uses.State) -> None:
     """The point of no return."""
     attempt.begin("Committing")
     # These leave the group's choice as it is.
-    if attempt.record.kind not in ("idle", "restart", "yield"):
+    if attempt.record.kind not in ("idle", "restart", "yield", "hold"):
         parts.store.commit(replace(attempt.record, step="install"), attempt.target)
     attempt.note(step="install")
 
@@ -294,7 +304,9 @@ def is_up(parts: uses.ModelUnits, revision: Revision) -> bool:
 def _must_stop(attempt: Attempt, parts: uses.ModelUnits) -> bool:
     """A revision that someone started by hand needs only to be verified and committed."""
     previous = attempt.previous
-    return attempt.is_old_hung or not (previous and previous == attempt.target and is_up(parts, previous))
+    if attempt.is_old_hung or attempt.record.kind == "restart":
+        return True
+    return not (previous and previous == attempt.target and is_up(parts, previous))
 
 
 def _reach(attempt: Attempt, parts: Servers, revision: Revision) -> None:

@@ -22,10 +22,10 @@ from hostagent.agent.switch.transaction import Transaction
 from hostagent.base.codec import Strict
 from hostagent.config.host import MAIN_GROUP, require_group
 from hostagent.exits import Exit
-from hostagent.findings import Failure, Finding, Invalid, Refused
+from hostagent.findings import Failure, Finding, Invalid, Refused, Severity
 from hostagent.revision import Revision
 from hostagent.state import reserve
-from hostagent.state.records import Displaced, Outcome, Switch
+from hostagent.state.records import Displaced, Maintenance, Outcome, Switch
 
 EXIT_CODES: dict[Outcome | None, Exit | None] = {
     None: None,
@@ -123,7 +123,7 @@ class Operations:
         group = named.group if named else str(group)
         if request.dry_run:
             target = way_back.at_present_address(parts, named or way_back.before(parts, group))
-            require_intact(parts, target)
+            require_intact(parts, target, request.force)
             return preview.of_start(parts, target, request.force)
 
         trials = [switch for switch in parts.store.in_flight(group) if switch.kind in ("upgrade", "trial")]
@@ -144,6 +144,24 @@ class Operations:
         with self.turn(f"a stop by {actor}", Claim(group, is_urgent=True), progress, request.wait):
             record = Switch("stop", group, None, actor, time.time())
             return report(self.parts, self.transact(record, progress, lambda: None))
+
+    def restart(self, request: Request, actor: str, progress: Progress) -> Switched:
+        """The same revision, whatever its file says by now. One that is stopped is started."""
+        parts, group = self.parts, self._group(request)
+        with self.turn(f"a restart by {actor}", Claim(group, is_urgent=True), progress, request.wait):
+            if (revision := way_back.current(parts, group)) is None:
+                raise Refused.of("not-running", f"The group {group} runs nothing.", "See `hostagent status`.")
+            record = Switch("restart", group, revision.profile, actor, time.time(), forced=request.force)
+            return report(parts, self.start_as_it_was(record, revision, progress))
+
+    def start_as_it_was(self, record: Switch, revision: Revision, progress: Progress) -> Switch:
+        """The caller has the group's turn."""
+
+        def resolve() -> Revision:
+            require_intact(self.parts, revision, may_be_touched=True)
+            return revision
+
+        return self.transact(record, progress, resolve)
 
     def pull(self, request: Request, actor: str, progress: Progress) -> Pulled:
         parts, configuration = self.parts, self.parts.configuration()
@@ -172,11 +190,8 @@ class Operations:
         group = request.group and self._group(request)
 
         def in_flight() -> list[Progress]:
-            every = dict.fromkeys([*self.lock.holders(), *self.under_way.copy().values()])
             return [
-                other
-                for other in every
-                if other.purpose and other is not progress and group in (None, other.group)
+                other for other in self.in_flight() if other is not progress and group in (None, other.group)
             ]
 
         cancelled = in_flight()
@@ -192,6 +207,11 @@ class Operations:
             "findings": [],
             "exit_code": Exit.DONE,
         }
+
+    def in_flight(self) -> list[Progress]:
+        """Whoever began it, the daemon included."""
+        every = dict.fromkeys([*self.lock.holders(), *self.under_way.copy().values()])
+        return [progress for progress in every if progress.purpose]
 
     @contextlib.contextmanager
     def turn(
@@ -238,7 +258,7 @@ class Operations:
             reasons.append(Finding("address-kept", message, fix, "info", target.profile))
 
         def resolve() -> Revision:
-            require_intact(parts, target)
+            require_intact(parts, target, force)
             return target
 
         record = Switch(
@@ -284,6 +304,8 @@ class Operations:
                 yielding = Switch("yield", lender, None, f"the group {record.group}", time.time())
                 return self.transact(yielding, quiet, lambda: None)
 
+        if record.profile and (held := self.parts.store.maintenance()):
+            raise Refused(held_for(held, "error"))
         # A switch that is still in flight must not be recovered after this one, over its result.
         self.recover(record.group)
         try:
@@ -329,3 +351,11 @@ def report(parts: Parts, switch: Switch) -> Switched:
         if revision := parts.store.find_revision(serving.get(switch.outcome or "")):
             url = parts.gateways.url(revision)
     return {**results.record_of(switch), "url": url, "exit_code": EXIT_CODES[switch.outcome]}
+
+
+def held_for(maintenance: Maintenance, severity: Severity) -> Finding:
+    since = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(maintenance.since))
+    reason = f" ({maintenance.reason})" if maintenance.reason else ""
+    actor = maintenance.actor.partition(" (")[0]
+    message = f"{actor} has held this host for maintenance since {since}{reason}, so nothing starts."
+    return Finding("maintenance", message, "To lift the hold: hostagent resume", severity)

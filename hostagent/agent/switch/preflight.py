@@ -16,6 +16,7 @@ from hostagent.host import firewall, ports
 from hostagent.host.disk import free_bytes
 from hostagent.host.gpu import cdi
 from hostagent.host.podman import DOWNLOAD_FOLDER_FIX, GPU_IMAGE_BYTES, ContainerSummary
+from hostagent.planning import slips
 from hostagent.revision import Revision, socket_address
 from hostagent.state.records import Displaced
 
@@ -51,6 +52,7 @@ def check(
         *_disk(parts),
         *_room_to_pull(parts, target),
         *_volumes(target),
+        *slips.in_arguments(target),
         *_secrets(parts, target),
         *cdi.problems(target.gpus, parts.cdi_folders),
         *_way_back(outgoing),

@@ -16,7 +16,7 @@ def of_start(
     outgoing = parts.units.running().get(target.group)
     findings = preflight.check(parts, target, outgoing, force, displaced)
     before = parts.units.installed_texts(target.profile).splitlines(keepends=True)
-    after = parts.units.render(target, parts.configuration()).splitlines(keepends=True)
+    after = parts.units.render(target, parts.configuration(), as_committed=True).splitlines(keepends=True)
     missing = [str(model.reference) for model in target.models if not model.files]
     return {
         **results.describe(target),

@@ -8,7 +8,7 @@ from hostagent.revision import Revision
 from hostagent.state.records import Switch
 
 FAILED = "probation-failed"
-ROUTINE = ("wake", "idle", "restart", "yield")
+ROUTINE = ("wake", "idle", "restart", "yield", "hold", "resume")
 """These kinds of switch bring no new revision."""
 # One death may be bad luck.
 FATAL_DEATHS = 2

@@ -55,10 +55,44 @@ class Resolver:
         ]
         for model in models:
             holds.hold(model)
+        self._keep(image)
+        return self._build(image, models)
+
+    def same_image(self, pinned: Image, progress: Progress) -> Image:
+        """One that another host had pinned."""
+        podman = self._parts.podman
+        if not (here := podman.find(pinned.exact_name)) and pinned.digest:
+            here = self._pull(Image(pinned.exact_name), progress)
+        elif not here:
+            message = f"This host lacks {pinned.reference} ({pinned.exact_name[:12]}), which no registry has."
+            raise Refused.of("image-missing", message, "Bring it with `podman save` and `podman load`.")
+        self._keep(image := replace(pinned, id=here.id))
+        if not podman.find(pinned.reference):
+            podman.point_tag_at(image)
+        return image
+
+    def same_model(self, pinned: Model, release: Release, progress: Progress) -> Model:
+        """One that another host had pinned. A file's time is whatever its copy has."""
+        reference, weight_format = pinned.reference, self._runtime.weight_format
+        if reference.is_path:
+            model = model_files.pin(reference, weight_format)
+            sizes = {file.name: file.size_bytes for file in model.files}
+            if other := next(
+                (file for file in pinned.files if sizes.get(file.name) != file.size_bytes), None
+            ):
+                message = f"{reference} has no {other.name} of {other.size_bytes:,} bytes, as it had."
+                raise Refused.of("model-missing", message, f"Copy it, or run: hostagent switch {self._name}")
+            return model
+        exact = replace(reference, name=pinned.repository or reference.name, hub_revision=pinned.commit)
+        model = replace(self._download(exact, release, progress), reference=reference)
+        self._parts.store.set_model(model, weight_format)
+        holds.hold(model)
+        return model_files.with_own_projector(model)
+
+    def _keep(self, image: Image) -> None:
         store = self._parts.store
         if (tag := self._parts.podman.keep(image)) and all(item.id != image.id for item in store.fetched()):
             store.add_fetched(Fetched("tag", str(image.id), tag, 0))
-        return self._build(image, models)
 
     def _pull(self, local: Image, progress: Progress) -> Image:
         podman, name = self._parts.podman, local.reference
@@ -134,17 +168,20 @@ class Resolver:
         return model
 
 
-def require_intact(parts: uses.Containers, revision: Revision) -> None:
-    """An old revision can run again only with the very image and weights that it had."""
-    fix = f"Put it back, or take what is there now: hostagent switch {revision.profile}"
-    if problem := lost_weights(revision):
-        raise Refused.of("model-missing", problem, fix)
+def require_intact(parts: uses.Containers, revision: Revision, may_be_touched: bool = False) -> None:
+    """An old revision can run again only with the very image and weights that it had.
+
+    A restore or a plain `cp` gives the same bytes a new time, but so do new weights of the same size.
+    """
+    take = f"take what is there now: hostagent switch {revision.profile}"
+    if (change := model_files.worst_change(revision.models)) and change.kind != "touched":
+        raise Refused.of("model-missing", f"{change}.", f"Put it back, or {take}")
+    if change and not may_be_touched:
+        raise Refused.of("model-missing", f"{change}.", f"If its bytes are the same, add --force. Or {take}")
     if parts.podman.find(revision.image.exact_name) is None:
-        raise Refused.of("image-missing", f"The image {revision.image.exact_name} is no longer here.", fix)
+        message = f"The image {revision.image.exact_name} is no longer here."
+        raise Refused.of("image-missing", message, f"Put it back, or {take}")
 
 
 def lost_weights(revision: Revision) -> str | None:
-    for model in revision.models:
-        if file := model_files.changed_file(model):
-            return f"{file.path} is gone or has changed since {revision.profile} was pinned to it."
-    return None
+    return f"{change}." if (change := model_files.worst_change(revision.models)) else None

@@ -95,16 +95,17 @@ def explain(attempt: Attempt, parts: uses.Logs) -> None:
     run, attempt.last_run = attempt.last_run, None
     if run is None:
         return
+    attempt.note(failed_run=attempt.record.failed_run or run.invocation)
     with attempt.incidentally(f"read the log of {run.revision.profile}"):
         runtime, log = RUNTIMES[run.revision.runtime], parts.journal.run_log(run.invocation)
         if not log and (problem := parts.journal.problem()):
             attempt.report(problem)
             return
         for finding in diagnose(log, runtime, run.has_died, bool(run.revision.gpus)).findings:
-            attempt.report(replace(_with_exit_status(finding, run.exit_status), profile=run.revision.profile))
+            attempt.report(replace(with_exit_status(finding, run.exit_status), profile=run.revision.profile))
 
 
-def _with_exit_status(finding: Finding, status: int | None) -> Finding:
+def with_exit_status(finding: Finding, status: int | None) -> Finding:
     if finding.code != "unknown-cause" or not status:
         return finding
     if status == 128 + signal.SIGTERM:

@@ -52,6 +52,11 @@ class QualityRequest(Request):
 
 
 @dataclass(frozen=True)
+class PruneRequest(Request):
+    caches: bool = False
+
+
+@dataclass(frozen=True)
 class UpgradeRequest(Request):
     retry: bool = False
     auto: bool = False
@@ -96,7 +101,9 @@ class Upgrades:
         self, request: UpgradeRequest, actor: str, progress: Progress
     ) -> results.Upgraded | results.Unattended:
         if not request.auto:
-            return self._upgrade(request, actor, progress)
+            result = self._upgrade(request, actor, progress)
+            result["findings"] = [*result["findings"], *results.listed(self._left_out(request))]
+            return result
         profiles, outcomes = self._parts.configuration().profiles, []
         for name in (revision.profile for revision in self._parts.units.running().values()):
             if name in profiles and profiles[name].upgrade.auto:
@@ -113,7 +120,8 @@ class Upgrades:
                 raise Refused.of(
                     "configuration-broken", "The configuration has errors.", "See `hostagent check`."
                 )
-            items, findings = prune.unneeded(self._parts), list[Finding]()
+            caches = prune.idle_caches(self._parts, isinstance(request, PruneRequest) and request.caches)
+            items, findings = [*prune.unneeded(self._parts), *caches], list[Finding]()
             # A file frees its space only once its hold is gone too.
             retention.hold_models(self._parts)
             for item in () if request.dry_run else list(items):
@@ -144,6 +152,12 @@ class Upgrades:
             baseline = Measurer(self._parts, revision, progress).baseline(settings)
             if not baseline.flaws:
                 self._parts.store.set_baseline(revision.profile, baseline)
+
+    def _left_out(self, request: Request) -> Iterator[Finding]:
+        others = [each.profile for group, each in self._parts.units.running().items() if group != MAIN_GROUP]
+        if others and not (request.profile or request.group):
+            message = f"This was for the group {MAIN_GROUP} alone, and not for {', '.join(others)}."
+            yield Finding("other-groups", message, f"Name each: hostagent upgrade {others[0]}", "info")
 
     def _measuring(self, purpose: str, request: Request, progress: Progress) -> AbstractContextManager[None]:
         """A neighbour's start on the same GPU would spoil the figures. A rollback or a stop may interrupt."""
@@ -208,6 +222,9 @@ class Upgrades:
                 profile=request.profile, outcome="refused", findings=findings, exit_code=failure.exit_code
             )
         if not request.dry_run and result.get("outcome") not in ("unchanged", "skipped"):
+            if isinstance(number := result.get("id"), int):
+                with contextlib.suppress(Failure):
+                    self._parts.store.set_told(number)
             problems = notify.send(self._parts.host().notify, self._parts.podman.secret, result)
             result["findings"] = [*result["findings"], *results.listed(problems)]
         return result
@@ -254,7 +271,8 @@ class Upgrades:
                 )
         if request.profile:
             self._parts.configuration().profile(request.profile)
-        message = f"{request.profile} isn't running." if request.profile else "Nothing is running."
+        idle = f"Nothing is running in the group {request.group or MAIN_GROUP}."
+        message = f"{request.profile} isn't running." if request.profile else idle
         raise Refused.of(
             "not-running", message, f"First run: hostagent switch {request.profile or ''}".rstrip()
         )

@@ -7,7 +7,7 @@ from hostagent.agent.progress import Progress
 from hostagent.agent.switch import overlap
 from hostagent.agent.upgrade import answer_checks
 from hostagent.agent.upgrade.answer_checks import UNSURE
-from hostagent.agent.upgrade.measuring import Measurer, planned_context, settings_key
+from hostagent.agent.upgrade.measuring import Measurer, planned_context, settings_key, trial_tasks
 from hostagent.agent.upgrade.setup_checks import not_checked
 from hostagent.agent.upgrade.speed_check import SpeedCheck
 from hostagent.agent.upgrade.trial import FINGERPRINT_SHARE, Trial
@@ -15,6 +15,7 @@ from hostagent.bench.contest.schedule import SHORT_CONTEXT
 from hostagent.bench.endpoint import RequestFailed
 from hostagent.config.profile import UpgradeSettings
 from hostagent.findings import Finding, Refused
+from hostagent.host import examining
 from hostagent.revision import Revision
 from hostagent.state.records import Baseline
 
@@ -34,6 +35,7 @@ class Preparation:
 
     def trial(self) -> Trial:
         measurer = Measurer(self._parts, self._old, self._progress)
+        self._require_sandbox(measurer)
         trial = Trial(self._parts, self._abilities(measurer), self._settings, self._progress)
         self._require_none(trial.baseline.flaws)
         if trial.baseline.quality:
@@ -43,6 +45,12 @@ class Preparation:
                 self._require_none([str(failure)])
                 self.findings.append(not_checked("The speed", "the old image failed a request"))
         return trial
+
+    def _require_sandbox(self, measurer: Measurer) -> None:
+        """Before the tasks, and not in the middle of them."""
+        is_needed = any(task.python for task in trial_tasks(self._parts, self._settings))
+        if is_needed and self._settings.when_unsure != "keep" and measurer.task() == "completion":
+            self._progress.run(lambda: examining.sandbox_image(self._parts.host(), self._parts.podman))
 
     def _abilities(self, measurer: Measurer) -> Baseline:
         """A stored pass is asked for again before it can convict. A stored failure isn't."""

@@ -1,10 +1,14 @@
 """Frees what hostagent fetched and no kept revision needs. What anyone else put here stays."""
 
+import fnmatch
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
 from hostagent.agent import uses
 from hostagent.agent.switch import retention
+from hostagent.host.disk import used_bytes
+from hostagent.revision import cache_volume
 from hostagent.state.records import Fetched
 
 
@@ -30,8 +34,25 @@ def unneeded(parts: Uses) -> list[Fetched]:
     return [item for item in fetched if item.kind != "model" or not _is_linked_by_others(item)]
 
 
+def idle_caches(parts: Uses, of_every_profile: bool) -> Iterator[Fetched]:
+    """Of the profiles that are gone, or of all whose server isn't alive. A start fills its cache again."""
+    alive = (*parts.units.running().values(), *parts.units.servers.alive())
+    configuration, revisions = (
+        parts.configuration(),
+        alive if of_every_profile else retention.kept_revisions(parts),
+    )
+    spared = {volume.source for revision in (*alive, *revisions) for volume in revision.volumes}
+    spared |= {volume.source for profile in configuration.profiles.values() for volume in profile.volumes}
+    spared |= set() if of_every_profile else {cache_volume(name).source for name in configuration.names}
+    for name, folder in parts.podman.volumes().items():
+        if fnmatch.fnmatchcase(name, cache_volume("?*").source) and name not in spared:
+            yield Fetched("cache", name, name, used_bytes(folder))
+
+
 def remove(parts: Uses, item: Fetched) -> None:
-    if item.kind == "image":
+    if item.kind == "cache":
+        parts.podman.remove_volume(item.name)
+    elif item.kind == "image":
         parts.podman.remove(item.id, item.name)
     elif item.kind == "tag":
         parts.podman.untag(item.id, item.name)

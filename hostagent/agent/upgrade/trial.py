@@ -18,6 +18,7 @@ from hostagent.bench.compare import Comparison, compare
 from hostagent.bench.contest.budget import Budget
 from hostagent.bench.endpoint import RequestFailed
 from hostagent.bench.fingerprint import Fingerprint
+from hostagent.bench.quality.scoring import Quality
 from hostagent.bench.results import FORMAT, Result
 from hostagent.config.profile import UpgradeSettings
 from hostagent.findings import Failure, Finding, has_error
@@ -39,6 +40,8 @@ class Trial:
         """Without one, the candidate's speeds are compared with those that the baseline has stored."""
         self.facts = Facts()
         self.drifts: dict[str, float] = {}
+        self.checks: list[str] = []
+        """Those of the answers that have passed, in words."""
         self.comparison: Comparison | None = None
         self.next_baseline: Baseline | None = None
         self.has_begun = self.has_found_harm = False
@@ -59,20 +62,23 @@ class Trial:
         is_held = not (floor and floor.is_shared)
         with self.budget.running(is_held):
             if old.task:
-                warnings += self._passing(answer_checks.outputs(old, measurer))
+                warnings += self._passing(answer_checks.outputs(old, measurer), f"The {old.task}s agree.")
             if old.sees_images:
-                warnings += self._passing(answer_checks.vision(measurer))
+                warnings += self._passing(answer_checks.vision(measurer), "It still takes pictures.")
             if old.quality:
                 chosen = trial_tasks(self._parts, self._settings)
                 within_s = TASKS_SHARE * self.budget.total_s if is_held else None
-                warnings += self._passing(answer_checks.tasks(old.quality, chosen, measurer, within_s))
+                observed = list(answer_checks.tasks(old.quality, chosen, measurer, within_s))
+                warnings += self._passing(observed, _tasks_kept(old.quality))
             if old.fingerprint:
                 within_s = self.budget.left_s if is_held else None
-                warnings += self._passing(self._drift(old.fingerprint, measurer, within_s))
+                observed = list(self._drift(old.fingerprint, measurer, within_s))
+                warnings += self._passing(observed, self._drift_in_words())
         return warnings + self._passing(self._speeds(measurer, floor))
 
-    def _passing(self, observed: Iterable[Finding]) -> list[Finding]:
+    def _passing(self, observed: Iterable[Finding], if_clean: str | None = None) -> list[Finding]:
         findings = list(observed)
+        self.checks += [if_clean] if if_clean and not findings else []
         if self._settings.when_unsure == "keep":
             fix = "It is kept, as upgrade.when_unsure says."
             findings = [
@@ -94,6 +100,12 @@ class Trial:
         self.drifts = fingerprint.drifts(old, new)
         self._hand_on(fingerprint=replace(new, noise=old.noise).brief)
         yield from fingerprint.compare(old, new, self._settings.max_drift)
+
+    def _drift_in_words(self) -> str | None:
+        if not self.drifts:
+            return None
+        most, limit = max(self.drifts.values()), self._settings.max_drift
+        return f"On the fixed texts, up to {most:.1%} of the probability moved; {limit:.0%} is allowed."
 
     def _speeds(self, measurer: Measurer, floor: Floor | None) -> Iterator[Finding]:
         try:
@@ -119,3 +131,11 @@ class Trial:
 
     def _hand_on(self, **measured: Any) -> None:
         self.next_baseline = self.next_baseline and replace(self.next_baseline, **measured)
+
+
+def _tasks_kept(old: Quality) -> str:
+    passed, failed = (
+        [task.name for task in old.tasks if task.outcome == outcome] for outcome in ("pass", "fail")
+    )
+    kept = f"It still passes the tasks {', '.join(passed)}." if passed else "No task could count against it."
+    return f"{kept} The old image fails {', '.join(failed)}." if failed else kept

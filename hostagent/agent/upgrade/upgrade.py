@@ -132,6 +132,7 @@ class Upgrade:
             **expectation,
             **report(parts, record),
             "comparison": comparison,
+            "checks": trial.checks if trial else [],
             "report": page,
         }
         return tried
@@ -187,7 +188,9 @@ class Upgrade:
     def _remember(self, record: Switch, trial: Trial | None, page: str | None) -> None:
         store, name, image = self._parts.store, self._current.profile, self._candidate.image
         if trial and trial.comparison:
-            store.set_last_upgrade(Upgraded(name, time.time(), record.outcome, trial.comparison))
+            store.set_last_upgrade(
+                Upgraded(name, time.time(), record.outcome, trial.comparison, record.id, tuple(trial.checks))
+            )
         if record.outcome == "done":
             store.set_rejection(name, str(image.id), None)
             if trial and trial.next_baseline:

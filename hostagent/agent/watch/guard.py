@@ -10,20 +10,21 @@ import structlog
 
 from hostagent.agent.progress import Progress, as_failure
 from hostagent.agent.switch import probation
+from hostagent.agent.switch.attempt import HUNG
 from hostagent.agent.switch.lock import Claim
 from hostagent.agent.switch.operations import Operations, report
 from hostagent.agent.switch.probation import Probation
+from hostagent.agent.watch.news import ACTOR as ACTOR  # Released from here.
+from hostagent.agent.watch.news import News
 from hostagent.agent.watch.rules import Server
 from hostagent.agent.workers import Spawn, in_background
 from hostagent.findings import Failure, Finding, Refused
-from hostagent.host import notify
 from hostagent.quadlet import server_unit
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.diagnosis import diagnose
 from hostagent.state.records import Switch
 
-ACTOR = "the watch"
 # A restart that was refused or failed isn't repeated at every look.
 RESTART_PAUSE_S = 60
 
@@ -84,7 +85,7 @@ class Guard:
                 ):
                     if self._parts.units.running().get(revision.group) == revision:
                         self._acted_at[revision.id] = now
-                        self._spawn(functools.partial(self._notify, action(progress)))
+                        News(self._parts, self._spawn).tell(report(self._parts, action(progress)))
             except Exception as error:
                 log.error("the watch couldn't act", profile=revision.profile, cause=str(as_failure(error)))
             finally:
@@ -104,7 +105,7 @@ class Guard:
     def _restart(self, revision: Revision, progress: Progress) -> Switch:
         name = revision.profile
         message = f"{name} neither answered nor made progress, so it was taken for hung."
-        verdict = Finding("server-hung", message, f"Read its log: hostagent logs {name}", "warning", name)
+        verdict = Finding(HUNG, message, f"Read its log: hostagent logs {name}", "warning", name)
         record = Switch("restart", revision.group, name, ACTOR, time.time(), forced=True, findings=(verdict,))
         return self._operations.transact(record, progress, lambda: revision)
 
@@ -114,8 +115,3 @@ class Guard:
             log_lines = self._parts.journal.run_log(invocation) if invocation else []
             for finding in diagnose(log_lines, RUNTIMES[revision.runtime], wants_gpu=False).findings:
                 yield replace(finding, profile=revision.profile)
-
-    def _notify(self, record: Switch) -> None:
-        parts = self._parts
-        for problem in notify.send(parts.host().notify, parts.podman.secret, report(parts, record)):
-            log.warning("notify failed", cause=problem.message)

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from hostagent.agent import uses
 from hostagent.bench import traffic
-from hostagent.bench.pace import Circumstances, Pace, Slump, Track
+from hostagent.bench.pace import DAY_S, Circumstances, Pace, Slump, Track
 from hostagent.bench.traffic import SHORT_CONTEXT, Totals
 from hostagent.findings import Finding
 from hostagent.memory import cards
@@ -18,11 +18,13 @@ from hostagent.memory.cards import Reading
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.base import TrafficMetrics
+from hostagent.state.records import Decoding, DecodingDay
 
 SLOWER = "slower-than-before"
 # A request's context is known only at its end, so a sample ends when the server is idle, or after this long.
 LONGEST_SAMPLE_S = 300
 SAVE_EVERY_S = 300
+PERIOD_S = 900
 WORDS = {
     "decode": "decoding went from {usual:.3g} to {value:.3g} steps per second",
     "prefill": "prefill went from {usual:,.0f} to {value:,.0f} tokens per second",
@@ -100,6 +102,7 @@ class LiveSpeed:
         totals, endings = Totals.read(page, names), self._endings(names)
         if self._opening:
             before, _, last_ending = self._opening
+            self._note_decoding(before, totals, now)
             lines = [line for line, _ in endings]
             contexts = [
                 context
@@ -109,6 +112,20 @@ class LiveSpeed:
                 self._pace.add(sample, now, self._circumstances)
                 self._is_saved = False
         self._open(totals, now, endings[-1][0] if endings else None)
+
+    def _note_decoding(self, before: Totals, after: Totals, now: float) -> None:
+        """For the chart, which shows what clients got, whatever the context and the load."""
+        tokens, duration_s = (
+            after.counters.get(key, 0) - before.counters.get(key, 0) for key in ("generated", "decode_s")
+        )
+        if tokens > 0 and duration_s > 0:
+            store, revision, day = self._parts.store, self._revision, int(now // DAY_S)
+            today = store.decoding_day(revision.id, day) or DecodingDay(revision.group, revision.id)
+            periods, period = list(today.periods), Decoding(now, 0, 0)
+            if periods and now - periods[-1].at < PERIOD_S:
+                period = periods.pop()
+            periods.append(Decoding(round(period.at), period.tokens + tokens, period.duration_s + duration_s))
+            store.set_decoding_day(day, replace(today, periods=tuple(periods)))
 
     def _open(self, totals: Totals, now: float, last_ending: str | None) -> None:
         self._opening = totals, now, last_ending

@@ -197,7 +197,7 @@ def _server_health(server: Server) -> Observations:
         yield Sighting(Finding("not-answering", f"{name} is up, but its health check fails.", why), name)
     elif server.is_ready and server.is_stalled:
         message = f"{name} has requests running, but has made no progress for {STALL_S // 60} minutes."
-        yield Sighting(Finding("not-answering", message, f"Restart it: systemctl restart model@{name}"), name)
+        yield Sighting(Finding("not-answering", message, f"Restart it: hostagent restart {name}"), name)
 
 
 def _server_setup(server: Server, scene: Scene) -> Observations:

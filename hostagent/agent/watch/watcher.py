@@ -1,27 +1,28 @@
 """Looks at the host every few seconds, and records what each start really took."""
 
 import contextlib
-import functools
 import math
 import re
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import structlog
 
 from hostagent.agent.parts import Parts
 from hostagent.agent.progress import as_failure
 from hostagent.agent.watch import memory_check, rules, start_facts
+from hostagent.agent.watch.crashes import Crashes
 from hostagent.agent.watch.guard import Guard
-from hostagent.agent.watch.live_speed import SLOWER, LiveSpeed
+from hostagent.agent.watch.live_speed import LiveSpeed
+from hostagent.agent.watch.news import News
+from hostagent.agent.watch.rounds import Rounds
 from hostagent.agent.watch.tracker import Tracker
 from hostagent.agent.watch.trends import Trends
-from hostagent.agent.workers import Worker, in_background
+from hostagent.agent.workers import Spawn, Worker, in_background
 from hostagent.base.sizes import MIB
-from hostagent.findings import Failure, Finding
-from hostagent.host import notify
+from hostagent.findings import Failure
 from hostagent.host.server import Silent
 from hostagent.host.unit_state import UnitState
 from hostagent.memory import cards
@@ -32,7 +33,7 @@ from hostagent.planning.shapes import Shapes
 from hostagent.quadlet import server_unit
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
-from hostagent.state.records import Baseline, Start
+from hostagent.state.records import Baseline, Crash, Start
 
 # Servers log each request, so a healthy one is asked less often than NVML is.
 LOOKS_PER_PROBE = 6
@@ -48,11 +49,17 @@ log = structlog.get_logger()
 
 class Watcher:
     def __init__(
-        self, parts: Parts, remeasure: Callable[[Revision], None], guard: Guard | None = None
+        self,
+        parts: Parts,
+        remeasure: Callable[[Revision], None],
+        guard: Guard | None = None,
+        spawn: Spawn = in_background,
     ) -> None:
         self._parts, self._remeasure, self._guard = parts, remeasure, guard
         self._remeasured_at: dict[str, float] = {}
-        self._tracker = Tracker(parts.store)
+        self._tracker, self._news = Tracker(parts.store), News(parts, spawn)
+        self._crashes, self._rounds = Crashes(parts), Rounds(parts)
+        self._new_crashes: list[Crash] = []
         self._trends: defaultdict[str, Trends] = defaultdict(Trends)
         self._speeds: dict[str, LiveSpeed] = {}
         self._silent: set[str] = set()
@@ -75,15 +82,16 @@ class Watcher:
         for name in self._trends.keys() - {revision.profile for revision in running}:
             del self._trends[name]
             self._speeds.pop(name, None)
+            self._crashes.forget(name)
         if self._guard:
             self._guard.look(servers, now)
         budget = planner.budget_of(in_use)
         stopping = [name for name, state in states.items() if not state.is_idle]
         stopping += (revision.profile for revision in parts.units.servers.alive())
         scene = rules.Scene(reading, budget, host.watch.headroom, servers, stopping, parts.nvml.take_xids())
-        for finding in self._tracker.update(rules.observe(scene), now):
-            if finding.code == SLOWER:
-                in_background(functools.partial(self._notify, finding))
+        opened = self._tracker.update([*rules.observe(scene), *self._rounds.look(monotonic)], now)
+        crashes, self._new_crashes = self._new_crashes, []
+        self._news.look(opened, crashes, now)
         self._looks += 1
 
     def _look_safely(self) -> None:
@@ -95,16 +103,6 @@ class Watcher:
             if repr(error) != self._last_error:
                 log.error("the watch couldn't look", cause=str(as_failure(error)))
             self._last_error = repr(error)
-
-    def _notify(self, finding: Finding) -> None:
-        news = {
-            "kind": "finding",
-            "profile": finding.profile,
-            "outcome": "worse",
-            "findings": [asdict(finding)],
-        }
-        for problem in notify.send(self._parts.host().notify, self._parts.podman.secret, news):
-            log.warning("notify failed", cause=problem.message)
 
     def _rest(self) -> None:
         """While NVML is open, it keeps a GPU from being reset. So it is closed for most of the time."""
@@ -119,6 +117,10 @@ class Watcher:
         start = None
         # During a switch, the unit may already name the new revision while the old one runs.
         is_settled = not self._parts.store.in_flight(revision.group)
+        if is_settled:
+            # A full disk mustn't keep the guard from acting.
+            with contextlib.suppress(Failure):
+                self._new_crashes += self._crashes.look(revision, state, unit, now)
         if state.is_ready and is_settled and unit.invocation:
             start = self._start(revision, unit.invocation, planner.reading, now)
             self._record_peaks(revision, start, planner.reading, monotonic)

@@ -21,6 +21,16 @@ _LESS_MEMORY = "Lower context, set kv_cache_dtype to q8_0, use a smaller quantis
 
 CAUSES = (
     Cause(
+        "file-not-mounted",
+        r"failed to open file '(?P<path>/[^']{1,200})'",
+        "The container has no such file. If it is on the host, add to volumes: {path}:{path}:ro",
+    ),
+    Cause(
+        "json-unquoted",
+        r"error while handling argument .*json\.exception\.parse_error",
+        "The value isn't JSON. In args, put single quotes around it, so that its own quotes stay.",
+    ),
+    Cause(
         "bad-argument",
         r"error: invalid argument: |error while handling argument ",
         "Correct or remove it in args; flags change between builds.",

@@ -6,8 +6,7 @@ import time
 
 import pytest
 
-from hostagent.agent.api import metrics, status
-from hostagent.agent.watch import watcher
+from hostagent.agent.api import metrics, past, status
 from hostagent.agent.watch.live_speed import SLOWER, LiveSpeed
 from tests import samples
 from tests.standins.traffic import Engine, steps_per_second
@@ -25,7 +24,6 @@ def engine(host, monkeypatch):
     engine = Engine(WITH_FLASHINFER)
     engine.serve((1, 0, 1))
     monkeypatch.setattr(host.parts.servers, "pages", lambda *_: {"/metrics": engine.page()})
-    monkeypatch.setattr(watcher, "in_background", lambda work: work())
     return engine
 
 
@@ -55,6 +53,9 @@ def test_the_flag_that_nobody_set_is_noticed_in_status_prometheus_and_notify(cli
     families = {family.name: family.samples for family in metrics._Host(host.parts).collect()}
     assert SLOWER in [sample.labels["code"] for sample in families["hostagent_finding_open"]]
     assert 0.5 < min(sample.value for sample in families["hostagent_live_speed_ratio"]) < 0.62
+
+    (timeline,) = past.speeds(host.parts)["timeline"]
+    assert timeline["points"][0]["decode_tps"] > 75 > timeline["points"][-1]["decode_tps"]
 
     cli(*finding["fix"].partition("hostagent ")[2].split())
     engine.speed_at = WITH_FLASHINFER

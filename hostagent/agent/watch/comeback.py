@@ -1,0 +1,74 @@
+"""Whether a revision would start again, after a crash, for a request or at boot."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from hostagent.agent import uses
+from hostagent.findings import Finding, Refused
+from hostagent.host import model_files
+from hostagent.host.gpu import cdi
+from hostagent.quadlet import revision_id, unit_name
+from hostagent.revision import Revision
+
+WONT_START = "wont-start-again"
+
+
+class Uses(uses.Settings, uses.ModelUnits, uses.Containers, Protocol):
+    @property
+    def cdi_folders(self) -> Sequence[Path]: ...
+
+
+def problems(parts: Uses, revision: Revision, is_on_demand: bool) -> Iterator[Finding]:
+    """Those that cost only a look at some files."""
+    name = revision.profile
+    take = f"take what is there now: hostagent switch {name}"
+    if change := model_files.worst_change(revision.models):
+        # systemd starts whatever is there, but a request doesn't start other weights.
+        if change.kind == "gone" or (change.kind == "resized" and is_on_demand):
+            yield _wont_start(revision, f"{change}.", f"Put it back, or {take}")
+        else:
+            message = f"{change}. The next start of {name} loads it, although it may hold other weights."
+            yield Finding("model-changed", message, f"To settle that, {take}", "warning", name)
+    for volume in revision.volumes:
+        if volume.source.startswith("/") and not Path(volume.source).exists():
+            yield _wont_start(revision, f"The volume {volume.source} is gone.", "Put it back.")
+    for problem in cdi.problems(revision.gpus, parts.cdi_folders):
+        if problem.severity == "error":
+            yield _wont_start(revision, problem.message, problem.fix)
+
+
+def boot_problems(parts: Uses, revision: Revision) -> Iterator[Finding]:
+    """For the committed revision of a group that starts at boot."""
+    name, systemctl = revision.profile, parts.locations.systemctl
+    text, load_state = parts.units.installed_text(name), parts.systemd.details(unit_name(name)).load_state
+    if revision_id(text) != revision.id or "\nWantedBy=" not in text:
+        cause = "Its unit's file was changed or removed."
+        yield _wont_start(revision, cause, f"{systemctl} restart hostagent", " at boot")
+    elif load_state != "loaded":
+        yield _wont_start(revision, f"Its unit is {load_state}.", f"See: {systemctl} cat model@{name}")
+    if not parts.systemd.starts_at_boot():
+        cause = "Without lingering, your systemd runs only while you are logged in."
+        yield _wont_start(revision, cause, "sudo loginctl enable-linger $USER", " at boot")
+
+
+def slow_problems(parts: Uses, revision: Revision) -> Iterator[Finding]:
+    """These wake Podman's service, or make systemd read all of its units' files."""
+    if parts.podman.find(revision.image.exact_name) is None:
+        cause, fix = f"Its image {revision.image.exact_name} is gone.", f"hostagent switch {revision.profile}"
+        yield _wont_start(revision, cause, f"Put it back, or take what its tag names now: {fix}")
+    for _, secret in revision.secrets:
+        try:
+            parts.podman.secret(secret)
+        except Refused as refusal:
+            if refusal.findings[0].code != "secret-missing":
+                raise
+            yield _wont_start(revision, str(refusal), refusal.findings[0].fix)
+    for problem in cdi.lost_at_reboot(revision.gpus, parts.cdi_folders):
+        if not parts.systemd.has_unit_file("nvidia-cdi-refresh.service"):
+            yield _wont_start(revision, problem.message, problem.fix, " at boot")
+
+
+def _wont_start(revision: Revision, cause: str, fix: str, when: str = " again") -> Finding:
+    message = f"{revision.profile} won't start{when}. {cause}"
+    return Finding(WONT_START, message, fix, "warning", revision.profile)

@@ -1,0 +1,186 @@
+"""Where each group stands, and what is wrong with that. It is read afresh each time, and asks no server."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from hostagent import revision as revisions
+from hostagent.agent.parts import Parts
+from hostagent.agent.switch import probation
+from hostagent.agent.switch.operations import held_for
+from hostagent.agent.watch import comeback, crashes
+from hostagent.config.folder import Configuration
+from hostagent.config.host import MAIN_GROUP
+from hostagent.findings import Finding, Invalid
+from hostagent.host.unit_state import UnitState
+from hostagent.planning import terms
+from hostagent.planning.terms import Difference
+from hostagent.revision import Revision
+from hostagent.state.records import STILL_TRYING
+
+
+class Standing(NamedTuple):
+    group: str
+    revision: Revision | None
+    """What runs, or else what is committed."""
+    committed: Revision | None
+    state: UnitState
+    lent_to: str | None
+    is_switching: bool
+
+
+def of_groups(parts: Parts, configuration: Configuration) -> list[Standing]:
+    committed, running, states = parts.store.committed(), parts.units.running(), parts.units.states()
+    borrowers = {loan.lender: loan.borrower for loan in parts.store.loans()}
+    switching = {switch.group for switch in parts.store.in_flight()}
+    names = configuration.host.group_names if configuration.host else [MAIN_GROUP]
+    groups = []
+    for name in dict.fromkeys([*names, *committed, *running]):
+        revision = running.get(name) or committed.get(name)
+        state = states.get(revision.profile, UnitState()) if revision else UnitState()
+        groups.append(
+            Standing(name, revision, committed.get(name), state, borrowers.get(name), name in switching)
+        )
+    return groups
+
+
+def findings(parts: Parts, configuration: Configuration, groups: list[Standing]) -> Iterator[Finding]:
+    yield from (*parts.units.findings, *parts.store.findings())
+    # A switch only warns of it, but from then on every client is turned away.
+    yield from (
+        replace(finding, severity="error") if finding.code == "no-keys" else finding
+        for finding in parts.gateways.findings
+    )
+    if maintenance := parts.store.maintenance():
+        yield held_for(maintenance, "warning")
+    for standing in groups:
+        if not standing.is_switching:
+            yield from _unattended(parts, standing)
+            if revision := standing.revision:
+                yield from _state(parts, configuration, standing, revision, maintenance is not None)
+                yield from _gateway(parts, revision)
+                yield from _next_start(parts, configuration, standing, maintenance is not None)
+                yield from _files(parts, configuration, revision)
+    for switch in parts.store.failed_undos():
+        yield from (found for found in switch.findings if found.code in ("rollback-failed", STILL_TRYING))
+    if configuration.findings:
+        message = f"The configuration has {len(configuration.findings)} error(s)."
+        yield Finding("configuration-broken", message, "See `hostagent check`.", "warning")
+
+
+def as_filed(parts: Parts, configuration: Configuration, revision: Revision) -> Revision | None:
+    """With its pins, but as its files have it now. None where they are broken or gone."""
+    try:
+        profile, host = configuration.profile(revision.profile), configuration.valid_host()
+        return revisions.rebuild(revision, revision.profile, profile, host, parts.nvml.read)
+    except Invalid:
+        return None
+
+
+def edits(parts: Parts, configuration: Configuration, revision: Revision) -> list[Difference]:
+    filed = as_filed(parts, configuration, revision)
+    changes = terms.differences(revision, filed) if filed and filed != revision else []
+    return [change for change in changes if change["file"]]
+
+
+def _unattended(parts: Parts, standing: Standing) -> Iterator[Finding]:
+    """What went wrong while nobody was there stays in view until the operator has made a change."""
+    history = parts.store.group_history(standing.group, probation.RECORDS_READ)
+    last = next(iter(history), None)
+    is_failed_wake = last and last.kind == "wake" and last.outcome in ("refused", "failed")
+    if last and is_failed_wake and not standing.state.is_wanted:
+        causes = " ".join(finding.message for finding in last.findings if finding.severity == "error")
+        message = f"The last request for {last.profile} couldn't start it. {causes}"
+        fix = f"Mend that, and try it: hostagent switch {last.profile}"
+        yield Finding("requests-fail", message, fix, profile=last.profile)
+    for switch in history:
+        for finding in switch.findings:
+            if finding.code == probation.FAILED:
+                is_back = switch.outcome == "done"
+                ending = "went back" if is_back else "couldn't go back"
+                message = (
+                    f"{finding.message} hostagent {ending} to {switch.profile} (revision {switch.revision})."
+                )
+                yield replace(finding, message=message, severity="warning" if is_back else "error")
+                return
+        if switch.outcome in ("done", "unchanged") and switch.kind not in probation.ROUTINE:
+            return
+
+
+def _state(
+    parts: Parts, configuration: Configuration, standing: Standing, shown: Revision, is_held: bool
+) -> Iterator[Finding]:
+    name, state, committed = shown.profile, standing.state, standing.committed
+    if state.awaits_restart or state.active == "failed":
+        yield Finding(
+            "server-died", f"{name} has died.", f"Find out why: hostagent diagnose {name}", profile=name
+        )
+    if is_held and state.is_wanted:
+        yield Finding(
+            "hold-broken", f"{name} runs despite the hold.", "Run `hostagent hold` again.", profile=name
+        )
+    is_stopped = state.active == "inactive" and not state.is_wanted and not is_held
+    if is_stopped and standing.lent_to:
+        yield _lent(shown, standing.lent_to, is_due=standing.lent_to not in parts.units.running())
+    elif is_stopped and parts.units.starts_at_boot(configuration, shown.group):
+        message = f"{name} is committed, but isn't running."
+        fix = f"Start it with `hostagent restart {name}`, or give it up with `hostagent stop {name}`."
+        yield Finding("stopped", message, fix, "warning", name)
+    if shown != committed:
+        at_boot = f"{committed.profile} comes back" if committed else "nothing starts"
+        message = f"{name} was started outside hostagent; at boot {at_boot}."
+        yield Finding("not-committed", message, f"To keep it: hostagent switch {name}", "warning", name)
+    yield from filter(None, [crashes.recent(parts, shown, time.time())])
+
+
+def _lent(revision: Revision, borrower: str, is_due: bool) -> Finding:
+    name = revision.profile
+    if is_due:
+        message = f"{name} lent its GPU to the group {borrower}, and hasn't come back yet."
+        return Finding("gpu-lent", message, "If that lasts, see `hostagent history`.", "warning", name)
+    message = f"{name} has lent its GPU to the group {borrower}, and comes back when that is idle."
+    return Finding("gpu-lent", message, f"To end that now: hostagent stop --group {borrower}", "info", name)
+
+
+def _gateway(parts: Parts, revision: Revision) -> Iterator[Finding]:
+    if revision.front and (cause := (units := parts.gateways.units(revision.group)).trouble()):
+        message = f"No client reaches {revision.profile}: the gateway of {revision.group} {cause}."
+        fix = f"See: {parts.locations.systemctl} status {units.socket} {units.service}"
+        yield Finding("gateway-failed", message, fix, profile=revision.profile)
+
+
+def _next_start(
+    parts: Parts, configuration: Configuration, standing: Standing, is_held: bool
+) -> Iterator[Finding]:
+    is_at_boot = parts.units.starts_at_boot(configuration, standing.group)
+    for revision in dict.fromkeys(filter(None, (standing.revision, standing.committed))):
+        for problem in comeback.problems(parts, revision, is_on_demand=not is_at_boot):
+            is_down = problem.code == comeback.WONT_START and not (standing.state.is_ready or is_held)
+            yield replace(problem, severity="error") if is_down else problem
+    if standing.committed and is_at_boot and not is_held:
+        yield from comeback.boot_problems(parts, standing.committed)
+
+
+def _files(parts: Parts, configuration: Configuration, shown: Revision) -> Iterator[Finding]:
+    name, host = shown.profile, configuration.host
+    if host and shown.group in host.group_names and host.group(shown.group).idle_s and not shown.front:
+        message = f"idle has no effect on {name}, which has no gateway to start it again."
+        yield Finding("idle-ignored", message, "Set gateway in host.yaml, and switch again.", "info", name)
+    if host and shown.group not in host.group_names:
+        message = f"host.yaml no longer has the group {shown.group}, but {name} keeps its unit."
+        yield Finding("profile-deleted", message, f"To give it up: hostagent stop {name}", "info", name)
+    elif host and name not in configuration.names:
+        message = f"{name} has no file any more; it keeps its unit until it is replaced."
+        fix = f"Switch to another profile, or run: hostagent stop {name}"
+        yield Finding("profile-deleted", message, fix, "info", name)
+    elif (filed := as_filed(parts, configuration, shown)) and filed != shown:
+        changes = edits(parts, configuration, shown)
+        keys = {
+            change["file"]: [each["key"] for each in changes if each["file"] == change["file"]]
+            for change in changes
+        }
+        places = " and ".join(f"{', '.join(names)} in {file}" for file, names in keys.items())
+        message = f"{name} runs without a later change{f' of {places}' if places else ''}."
+        fix = f"See it with `hostagent diff {name}`. To apply it: hostagent switch {name}"
+        yield Finding("profile-edited", message, fix, "info", name)

@@ -1,0 +1,51 @@
+"""Whose request it is, and which groups its key opens."""
+
+import hmac
+from typing import NamedTuple
+
+from aiohttp import web
+
+from hostagent.gateway.refusal import Refusal
+from hostagent.gateway.table import ASKING, Table, key_hash
+
+KEY_PROTOCOL = "openai-insecure-api-key."
+"""A browser can't give a WebSocket a header, so it offers the key as a protocol."""
+
+
+class Client(NamedTuple):
+    key_name: str | None = None
+    key_hash: str | None = None
+
+
+def is_daemon(table: Table, request: web.BaseRequest) -> bool:
+    return _offers(request, table.daemon_key)
+
+
+def admit(request: web.BaseRequest, entrance: Table, wanted: Table) -> Client:
+    """A group that asks for no key is guarded by the gateway through which it is reached."""
+    guard = wanted if wanted.needs_key else entrance
+    if guard is entrance and _offers(request, entrance.asking_key):
+        return Client(ASKING)
+    if known := next(filter(guard.key_hashes.__contains__, map(key_hash, _keys(request))), None):
+        return Client(guard.key_names.get(known), known)
+    if guard.needs_key:
+        message = "A valid key is needed. The operator makes one with `hostagent key create`."
+        raise Refusal(401, "invalid_api_key", message)
+    return Client()
+
+
+def protocols(request: web.BaseRequest) -> list[str]:
+    offered = ",".join(request.headers.getall("Sec-WebSocket-Protocol", ()))
+    return list(filter(None, map(str.strip, offered.split(","))))
+
+
+def _keys(request: web.BaseRequest) -> list[str]:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    in_headers = (token if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
+    as_protocols = (name.removeprefix(KEY_PROTOCOL) for name in protocols(request))
+    return [key.strip() for key in (*in_headers, *as_protocols) if key]
+
+
+def _offers(request: web.BaseRequest, key: str | None) -> bool:
+    offered = request.headers.get("Authorization", "").encode(errors="replace")
+    return bool(key) and hmac.compare_digest(offered, f"Bearer {key}".encode())
