@@ -17,7 +17,7 @@
 %global __requires_exclude_from ^%{private}/.*-info/.*$
 
 Name:           hostagent
-Version:        0.2.1
+Version:        0.3.0
 Release:        %{?release_number}%{!?release_number:1}%{?dist}
 Summary:        Safe switching of the language-model servers of a GPU host
 
@@ -171,6 +171,11 @@ fi
 %{_datadir}/cockpit/hostagent/
 
 %changelog
+* Tue Dec 29 2026 hostagent developers - 0.3.0-1
+- Standby, overlap and borrowing; probation; upgrades that are judged in bursts
+- The commands new, tune, ask, restart, diff, cancel, hold, resume, backup and restore
+- One address for all groups, CORS, WebSockets and a log of requests at the gateway
+
 * Fri Dec 25 2026 hostagent developers - 0.2.1-1
 - Lighter readiness polling and a smaller daemon
 

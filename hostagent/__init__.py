@@ -4,6 +4,6 @@ import sys
 
 from hostagent.moved import OldPaths
 
-__version__ = "0.2.1"
+__version__ = "0.3.0"
 
 sys.meta_path.append(OldPaths())

@@ -39,3 +39,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The gateway of {{ $labels.group }} on {{ $labels.instance }} refused requests that had waited."
+      - alert: HostagentWontComeBack
+        expr: hostagent_group_comes_back == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The group {{ $labels.group }} on {{ $labels.instance }} wouldn't start again. See `hostagent status`."

@@ -21,9 +21,22 @@ def packages(release=1):
     return cached(f"rpm{release}", [CHECKOUT / "hostagent.spec", *sorted(files)], build)
 
 
-def copy_packages(machine, release=1):
+def packages_of(commit):
+    """An earlier release's, as its own script builds them."""
+
+    def build(folder):
+        with tempfile.TemporaryDirectory() as clone:
+            script = f"git clone -q {CHECKOUT} . && git checkout -q {commit} && scripts/rpm"
+            subprocess.run(
+                script, shell=True, cwd=clone, check=True, env={**os.environ, "HOSTAGENT_DIST": str(folder)}
+            )
+
+    return cached(f"rpm-{commit}", [commit], build)
+
+
+def copy_packages(machine, release=1, folder=None):
     machine.run("rm -rf /srv/rpms")
-    for file in packages(release).glob("*.rpm"):
+    for file in (folder or packages(release)).glob("*.rpm"):
         if not file.name.endswith(".src.rpm"):
             machine.write(f"/srv/rpms/{file.name}", file.read_bytes())
 

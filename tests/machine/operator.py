@@ -92,15 +92,18 @@ class Operator:
             timeout_s=900,
         )
 
-    def http(self, path, body=None, port=None):
+    def http(self, path, body=None, port=None, key=None):
         data = ["--json", json.dumps(body)] if body else []
+        data += ["--oauth2-bearer", key] if key else []
         return json.loads(
             self.run(shlex.join(["curl", "-sSf", *data, f"127.0.0.1:{port or self.port}{path}"])).stdout
         )
 
-    def answering(self, port=None):
+    def answering(self, port=None, key=None):
         """The name of the model that produces a token."""
-        answer = self.http("/v1/completions", {"prompt": "Hi", "max_tokens": 1, "ignore_eos": True}, port)
+        answer = self.http(
+            "/v1/completions", {"prompt": "Hi", "max_tokens": 1, "ignore_eos": True}, port, key
+        )
         assert answer["usage"]["completion_tokens"] == 1
         return answer["model"]
 

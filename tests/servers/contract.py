@@ -14,8 +14,8 @@ VLLM = RUNTIMES["vllm"]
 
 
 class Contract:
-    def __init__(self, url, log):
-        self.endpoint, self.log = Endpoint(url), log
+    def __init__(self, url, log, api_key=None):
+        self.endpoint, self.log = Endpoint(url, api_key), log
         self.model = self.endpoint.models()[0]["id"]
 
     def request(self, **options):

@@ -27,7 +27,8 @@ PROFILE = vllm(tool_parser="hermes", args=["--max-num-batched-tokens", "64"])
 def host(host):
     host.use(images.VLLM_TAG, images.vllm(images.VLLM_OLD))
     host.open_gateway()
-    host.server = Endpoint(host.serve("smol", PROFILE).server_url)
+    revision = host.serve("smol", PROFILE)
+    host.server = Endpoint(revision.server_url, host.parts.api_key(revision))
     return host
 
 
@@ -40,7 +41,7 @@ def until(condition, timeout_s=60):
 
 def keep_the_contract(host, release):
     for case in contract.CASES:
-        getattr(contract.Contract(host.server.url, host.log("smol")), case)()
+        getattr(contract.Contract(host.server.url, host.log("smol"), host.server.api_key), case)()
     log = host.log("smol")
     record(
         f"vllm-{release}.log",

@@ -73,6 +73,13 @@ def test_install_profiles_and_active_check_first_and_a_second_run_changes_nothin
     assert host.answering() == "laid"
     assert ansible({"roles": [install], "tasks": tasks}) == {"system": (0, 0)}
 
+    for state, serving in (("held", []), ("lifted", ["laid"])):
+        hold = [{"hostagent.host.hold": {"state": state}}] * 2
+        assert (ansible({"tasks": hold, "gather_facts": False}), host.active()) == (
+            {"system": (1, 0)},
+            serving,
+        )
+
     broken = [{"hostagent.host.profiles": {"files": {"laid": "runtime: vllm\nimgae: x"}}}]
     assert ansible({"tasks": broken, "gather_facts": False}) == {"system": (0, 1)}
     assert "laid.yaml:2: Unknown key imgae. Did you mean image?" in ansible.output

@@ -1,11 +1,12 @@
 """The page in Chromium, against real Cockpit. Screenshots go to $HOSTAGENT_SCREENSHOTS, if it is set."""
 
 import os
-import shutil
+import re
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from tests.browser import chromium
 from tests.machine.gpu import CARD, vllm
 from tests.machine.images import PYTHON_IMAGE
 from tests.machine.operator import llama
@@ -22,10 +23,8 @@ def console(operator):
         "for name in cockpit-{wsinstance,session}-socket; do id $name || useradd --system $name; done"
     )
     operator.run("systemctl start cockpit.socket")
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-    with operator.machine.tunnel(9090) as port, sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
-        page, errors = browser.new_page(viewport={"width": 1360, "height": 1010}), []
+    with operator.machine.tunnel(9090) as port, chromium() as browser:
+        page, errors = browser.new_page(viewport={"width": 1360, "height": 1250}), []
         page.set_default_timeout(120_000)
         page.on(
             "pageerror", lambda error: errors.append(error) if "hostagent" in (error.stack or "") else None
@@ -49,14 +48,13 @@ def test_a_switch_by_keyboard_shows_its_steps_and_its_cause_and_text_stays_text(
     page, frame = console("root")
     expect(frame.get_by_role("rowheader", name="marked")).to_contain_text(MARKUP)
 
-    frame.get_by_role("button", name="Switch to marked").focus()
-    page.keyboard.press("Enter")
+    frame.get_by_role("button", name="Switch to marked", disabled=False).press("Enter")
     expect(frame.get_by_role("dialog")).to_contain_text("Switch to marked?")
     page.keyboard.press("Enter")
-    expect(frame.locator("#steps")).to_contain_text("Stopping a")
+    expect(frame.locator("#operations")).to_contain_text("Stopping a")
     expect(frame.get_by_role("button", name="Cancel and undo")).to_be_visible()
-    expect(frame.locator("#steps")).to_contain_text("Rolled back")
-    expect(frame.locator("#steps")).to_contain_text("bad-argument")
+    expect(frame.locator("#operations")).to_contain_text("Rolled back")
+    expect(frame.locator("#operations")).to_contain_text("bad-argument")
 
     frame.get_by_label("Whose log").select_option("marked")
     expect(frame.locator("#logs")).to_contain_text("<img/src=x")
@@ -70,6 +68,25 @@ def test_a_user_with_no_privilege_is_told_what_is_missing(host, console):
     _, frame = console("guest")
     expect(frame.get_by_role("alert")).to_contain_text("administrative access")
     assert frame.get_by_role("button").count() == 0
+
+
+@pytest.mark.matrix
+def test_a_prompt_is_answered_and_a_frozen_or_stopped_daemon_is_never_taken_for_healthy(host, console):
+    _, frame = console("root")
+    frame.get_by_label("Prompt").fill("Hi")
+    frame.get_by_role("button", name="Ask").click()
+    expect(frame.locator("#ask-answer")).not_to_be_empty()
+    frame.locator("#ask-send").click()
+    expect(frame.locator("#ask-ending")).to_contain_text(re.compile("You stopped it|first token after"))
+    for harm, words, cure in (
+        ("kill --signal=STOP hostagent", "doesn't answer", "kill --signal=CONT hostagent"),
+        ("stop hostagent.socket hostagent", "isn't running", "start hostagent"),
+    ):
+        host.run(f"systemctl {harm}")
+        expect(frame.get_by_role("alert")).to_contain_text(words)
+        expect(frame.get_by_role("article")).to_contain_text("was serving")
+        host.run(f"systemctl {cure}")
+        expect(frame.get_by_role("alert")).to_be_hidden()
 
 
 @pytest.mark.matrix
@@ -93,7 +110,7 @@ def test_memory_speeds_findings_and_a_rollback_in_light_and_dark(host, gpu, cons
         page, frame = console("root")
         expect(frame.get_by_role("img", name="Claimed: 15.9 GiB, 68%")).to_be_visible()
         expect(frame.get_by_role("img", name="Used: 14.1 GiB")).to_be_visible()
-        expect(frame.locator("#speeds")).to_contain_text("chat-4k: speed regressed, image rolled-back")
+        expect(frame.locator("#upgrade")).to_contain_text("chat-4k: speed regressed, image rolled-back")
         expect(frame.locator("#findings")).to_contain_text("To apply it: hostagent switch chat-4k")
         expect(frame.get_by_role("row", name="chat-greedy")).to_contain_text("doesn't fit")
         for scheme, colour in (("light", "rgb(242, 242, 242)"), ("dark", "rgb(21, 21, 21)")):
@@ -102,9 +119,9 @@ def test_memory_speeds_findings_and_a_rollback_in_light_and_dark(host, gpu, cons
             if folder := os.environ.get("HOSTAGENT_SCREENSHOTS"):
                 page.screenshot(path=f"{folder}/cockpit-{scheme}.png")
 
-        frame.get_by_role("button", name="Roll back from chat-4k").click()
+        frame.get_by_role("button", name="Roll back to a").click()
         frame.get_by_role("dialog").get_by_role("button", name="Roll back").click()
-        expect(frame.locator("#steps")).to_contain_text("Done.")
+        expect(frame.locator("#operations")).to_contain_text("Done.")
         assert host.answering() == "a"
     finally:
         host.run("cd /etc/hostagent; rm *.yaml; mv /root/aside/* .")

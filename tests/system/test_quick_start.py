@@ -3,7 +3,6 @@
 The machine has no network, so its `scripts/rpm` only hands over what the real script has built here.
 """
 
-import re
 import shlex
 import subprocess
 
@@ -12,16 +11,12 @@ import pytest
 from tests.machine.cache import CHECKOUT
 from tests.machine.disk import USER, disk
 from tests.machine.install import copy_model, copy_packages
+from tests.machine.manual import commands_under
 from tests.machine.operator import HAND_SCRIPT, Operator
 from tests.machine.rhel_repositories import provide_repositories
 from tests.machine.vm import Machine
 
 HAND_OVER = "#!/bin/sh\nmkdir dist && cp /srv/rpms/* dist\n"
-
-
-def commands_under(heading):
-    section = re.search(rf"(?ms)^## {heading}\n(.*?)^## ", (CHECKOUT / "docs/quick-start.md").read_text())[1]
-    return "".join(re.findall(r"(?s)```sh\n(.*?)```", section))
 
 
 @pytest.mark.parametrize(
@@ -48,10 +43,12 @@ def test_the_quick_start_works_as_it_is_written(user, heading):
 
         # The model is started in the same login, since nothing yet keeps it running after a logout.
         by_hand = "./run-model.sh; until curl -sf 127.0.0.1:8000/health; do sleep 1; done\n"
-        output = log_in_and_run(by_hand + commands_under("Install") + commands_under(heading))
+        output = log_in_and_run(
+            by_hand + commands_under("quick-start", "Install") + commands_under("quick-start", heading)
+        )
         print(output)
 
         assert "ok a trial run" in output
         assert Operator(machine).answering() == "by-hand"
         assert log_in_and_run("podman ps --format {{.Names}}").split() == ["model-handmade"]
-        assert re.search(r"handmade +serving", log_in_and_run("hostagent status"))
+        assert "handmade is serving" in log_in_and_run("hostagent status")

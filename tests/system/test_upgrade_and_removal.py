@@ -43,15 +43,17 @@ def test_upgrading_the_package_under_load_fails_no_request_and_restarts_no_model
 def test_after_removal_and_a_reboot_both_models_answer_and_no_unit_has_failed(host, rootless):
     rootless.serving("a")
     # Its gateway goes with the package, and leaves the model on its own port.
-    ports = {host: 18000 if host.hostagent("status")["groups"][0]["gateway"] else None, rootless: None}
+    is_fronted = host.hostagent("status")["groups"][0]["gateway"]
+    key = host.run("cut -d= -f2 /var/lib/hostagent/server-keys/LLAMA*").stdout.strip() if is_fronted else None
+    ports = {host: (18000, key) if is_fronted else (), rootless: ()}
     host.run(f"{host.machine.for_usr} rpm --erase --nodeps $(rpm -qa '*hostagent')")
     host.run("! ls /usr/bin/hostagent /usr/lib64/hostagent")
-    assert [each.answering(port) for each, port in ports.items()] == ["a", "a"]
+    assert [each.answering(*port) for each, port in ports.items()] == ["a", "a"]
     host.machine.reboot()
 
     for each, port in ports.items():
         each.eventually("systemctl is-active model@a", timeout_s=300)
-        assert each.answering(port) == "a"
+        assert each.answering(*port) == "a"
         assert each.active() == ["a"]
         failed = each.run("systemctl list-units --failed --plain --no-legend 'model*' 'hostagent*'").stdout
         assert failed == ""
