@@ -166,6 +166,37 @@ models:
   qwen3-8b-fp8:
     bytes: 9436553216
     config: {<<: *qwen3-8b, quantization_config: {quant_method: fp8}}
+  # A language model wrote these five down from what it knew of their public configurations.
+  qwen3-4b:
+    bytes: 8044936192
+    config: {model_type: qwen3, dtype: bfloat16, num_hidden_layers: 36, hidden_size: 2560, head_dim: 128,
+      intermediate_size: 9728, num_attention_heads: 32, num_key_value_heads: 8, vocab_size: 151936,
+      max_position_embeddings: 262144, tie_word_embeddings: true}
+  qwen3-14b:
+    bytes: 29536614400
+    config: {model_type: qwen3, dtype: bfloat16, num_hidden_layers: 40, hidden_size: 5120, head_dim: 128,
+      intermediate_size: 17408, num_attention_heads: 40, num_key_value_heads: 8, vocab_size: 151936,
+      max_position_embeddings: 40960, tie_word_embeddings: false}
+  llama-3-8b:
+    bytes: 16060522496
+    config: {model_type: llama, dtype: bfloat16, num_hidden_layers: 32, hidden_size: 4096,
+      intermediate_size: 14336, num_attention_heads: 32, num_key_value_heads: 8, vocab_size: 128256,
+      max_position_embeddings: 8192, tie_word_embeddings: false}
+  qwen3-vl-30b-a3b:
+    bytes: 62141508064
+    config: {model_type: qwen3_vl_moe, tie_word_embeddings: false, vision_config: {}, text_config: {
+      model_type: qwen3_vl_moe_text, dtype: bfloat16, num_hidden_layers: 48, hidden_size: 2048, head_dim: 128,
+      intermediate_size: 6144, moe_intermediate_size: 768, num_experts: 128, num_experts_per_tok: 8,
+      num_attention_heads: 32, num_key_value_heads: 4, vocab_size: 151936, max_position_embeddings: 262144}}
+  qwen3.5-9b:
+    bytes: 19306216416
+    config: {model_type: qwen3_5, tie_word_embeddings: false, text_config: {dtype: bfloat16,
+      full_attention_interval: 4, head_dim: 256, hidden_size: 4096, intermediate_size: 12288,
+      layer_types: {repeat: [linear_attention, linear_attention, linear_attention, full_attention],
+      times: 8}, linear_conv_kernel_dim: 4, linear_key_head_dim: 128, linear_num_key_heads: 16,
+      linear_num_value_heads: 32, linear_value_head_dim: 128, max_position_embeddings: 262144,
+      model_type: qwen3_5_text, mtp_num_hidden_layers: 1, num_attention_heads: 16, num_hidden_layers: 32,
+      num_key_value_heads: 4, vocab_size: 248320, mamba_ssm_dtype: float32}, vision_config: {}}
 starts:
   - name: qwen3.6-27b-fp8-state-blocks
     source: vllm-project/recipes 551
@@ -387,3 +418,61 @@ starts:
     card: {name: NVIDIA A100, memory: 160 GiB}
     profile: {context: 131072}
     logged: {request_kv_gib: 24.0}
+  # These are all the usable logs that a few common file names led to. The last three name no card.
+  - name: qwen3-vl-30b-h100
+    unseen: true
+    source: Zzsf11/VideoCuttingAgent, vllm_serve.log
+    model: qwen3-vl-30b-a3b
+    vllm: 0.12.0
+    card: {name: NVIDIA H100 80GB HBM3, memory: 79.19 GiB, count: 2}
+    profile: {context: 65536, tensor_parallel: 2, slots: 256}
+    logged: {started: true, weights_gib: 29.3115, request_kv_gib: 3.0000, available_gib: 37.23}
+  - name: llama-3-8b-h200
+    unseen: true
+    source: faradawn/bench3, logs/vllm_server.log
+    model: llama-3-8b
+    vllm: 0.11.2
+    card: {name: NVIDIA H200, memory: 139.8 GiB}
+    profile: {context: 1024}
+    logged: {started: true, weights_gib: 14.9596, request_kv_gib: 0.1250, available_gib: 105.97}
+  - name: qwen3.5-9b-a100
+    unseen: true
+    source: passionworkeer/tengxun_open, logs/vllm_server.log
+    model: qwen3.5-9b
+    vllm: 0.18.0
+    card: {name: NVIDIA A100-40GB, memory: 39.49 GiB}
+    profile: {context: 8192}
+    logged: {started: true, weights_gib: 17.66, request_kv_gib: 0.3063, available_gib: 15.85}
+  - name: qwen3.6-27b-fp8-text-only
+    unseen: true
+    source: phivan3008/meeting-translator, vllm_serve.log
+    model: qwen3.6-27b-fp8
+    vllm: 0.27.1
+    card: {name: NVIDIA H100 80GB HBM3, memory: 79.19 GiB}
+    profile: {context: 4096, gpu_memory: 0.88, cuda_graphs: false, slots: 32,
+      args: --enable-prefix-caching --language-model-only --max-num-batched-tokens 4096}
+    logged: {started: true, weights_gib: 27.67, request_kv_gib: 0.5745, available_gib: 41.03}
+  - name: qwen3-4b-8k
+    unseen: true
+    source: GiakyLi/llm-app-framework, logs/vllm_server.log
+    model: qwen3-4b
+    vllm: 0.10.0
+    card: {name: GPU, memory: 24 GiB}
+    profile: {context: 8192}
+    logged: {weights_gib: 7.6065, request_kv_gib: 1.1279}
+  - name: qwen3-14b-tp4
+    unseen: true
+    source: jyngjeon/multiagentsdebate, logs/vllm_server.log
+    model: qwen3-14b
+    vllm: 0.9.2
+    card: {name: GPU, memory: 24 GiB, count: 4}
+    profile: {context: 8192, tensor_parallel: 4}
+    logged: {weights_gib: 6.9456, request_kv_gib: 0.3124}
+  - name: gpt-oss-120b-tp2
+    unseen: true
+    source: parallelworks/activate-rag-vllm, vllm.out
+    model: gpt-oss-120b
+    vllm: 0.15.1
+    card: {name: GPU, memory: 140 GiB, count: 2}
+    profile: {tensor_parallel: 2, gpu_memory: 0.85, args: --async-scheduling}
+    logged: {weights_gib: 32.98, request_kv_gib: 2.3934}
