@@ -32,6 +32,7 @@ def test_a_newer_database_is_refused_untouched(tmp_path):
 
 def test_history_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "KEPT_SWITCHES", 3)
+    monkeypatch.setattr(storage, "TIDY_EVERY_SWITCHES", 5)
     with contextlib.closing(Store(tmp_path / "state.db")) as store:
         for _ in range(5):
             store.update(store.begin(Switch("stop", "main", None, "tester", 0, outcome="done")), None)

@@ -36,6 +36,10 @@ class ServerUnits:
         """It exists while the server is alive."""
         return self._locations.runtime / SERVING_FOLDER / server_name(revision.profile, revision.id)
 
+    def has_clients(self, revision: Revision) -> bool:
+        """By the mark that its profile's unit leaves for the gateway."""
+        return (self._locations.runtime / SERVING_FOLDER / revision.profile / revision.id).exists()
+
     def stop(self, revision: Revision) -> None:
         if revision.is_apart:
             stop_unit(self._systemd, unit := quadlet.server_unit(revision))

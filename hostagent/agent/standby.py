@@ -83,7 +83,9 @@ def settle(parts: Uses, busy_groups: Sequence[str] = ()) -> bool:
     profiles = parts.configuration().profiles
     for revision in servers:
         is_in_use = revision.profile in states and not states[revision.profile].is_idle
-        if revision.group in busy or (is_in_use and parts.units.is_installed(revision)):
+        # After an undo that couldn't put the unit's file back, only its mark says which server it has.
+        is_its_server = parts.units.is_installed(revision) or parts.units.servers.has_clients(revision)
+        if revision.group in busy or (is_in_use and is_its_server):
             continue
         is_withdrawn = revision.profile in profiles and not profiles[revision.profile].standby
         is_wanted = (revision in current and not is_withdrawn) or revision in ways_back

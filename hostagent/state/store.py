@@ -107,14 +107,8 @@ class Store:
             )
             switch = replace(switch, id=cursor.lastrowid or 0)
             _update(database, switch)
-            if switch.id > KEPT_SWITCHES:
-                database.execute(
-                    f"""DELETE FROM switches WHERE id <= ? AND outcome IS NOT NULL
-                        AND id NOT IN (SELECT id FROM ({_COMMITS}) WHERE age <= ?)""",
-                    (switch.id - KEPT_SWITCHES, KEPT_REVISIONS),
-                )
         if switch.id % TIDY_EVERY_SWITCHES == 0:
-            self._forget_unused()
+            self._forget_unused(switch.id)
         return switch
 
     def update(self, switch: Switch, target: Revision | None) -> None:
@@ -147,9 +141,14 @@ class Store:
                 database.execute("INSERT INTO commitments VALUES (?, ?)", (switch.group, target.id))
             _update(database, switch)
 
-    def _forget_unused(self) -> None:
-        """Revisions that no unit and no switch in the history names, and the oldest notes of each kind."""
+    def _forget_unused(self, newest_id: int) -> None:
+        """The oldest switches and notes, and the revisions that nothing names any more."""
         with self._writing() as database:
+            database.execute(
+                f"""DELETE FROM switches WHERE id <= ? AND outcome IS NOT NULL
+                    AND id NOT IN (SELECT id FROM ({_COMMITS}) WHERE age <= ?)""",
+                (newest_id - KEPT_SWITCHES, KEPT_REVISIONS),
+            )
             database.execute(
                 """DELETE FROM revisions WHERE id NOT IN (
                     SELECT revision FROM units UNION SELECT revision FROM commitments

@@ -87,6 +87,13 @@ def test_every_call_where_servers_are_set_apart(new_host, kind, operation):
     strike_all(partial(new_host, kind), operation, range(len(calls)), calls)
 
 
+def test_an_overlap_that_can_t_put_the_unit_back_leaves_the_old_server_alone(new_host):
+    calls = calls_of(partial(new_host, "overlap"), "failing edit")
+    strike(
+        partial(new_host, "overlap"), "failing edit", calls.index(("overlap", "store.units")), "fails", False
+    )
+
+
 @pytest.mark.faults
 @pytest.mark.parametrize("operation", ["switch", "failing switch"])
 def test_every_call_that_takes_a_sleeper_out_of_the_way(new_host, operation):

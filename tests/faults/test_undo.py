@@ -9,8 +9,10 @@ from hostagent.agent.switch.steps import DISRUPTIVE_STEPS
 from tests.injection import CHANGES
 from tests.samples import codes
 
-# Without these the old model can't be started, or can't be asked. It needs nothing else.
-ESSENTIAL = {"systemd.start", "servers.verify"}
+# A model that runs but can't be asked, itself or through its gateway, counts as down.
+ASKING = {"servers.verify", "servers.gateway_answers"}
+# It needs nothing else.
+ESSENTIAL = {"systemd.start", *ASKING}
 # Where both revisions share a unit, that unit must be stopped and its file put back too.
 ESSENTIAL_FOR_AN_EDIT = {"systemd.stop", "systemd.reload", "files.remove"}
 OPERATIONS = ["switch", "edit", "failing switch", "failing edit", "rollback", "stop", "upgrade"]
@@ -50,7 +52,7 @@ def strike(new_host, operation, first, second, name, fault):
         is_back = host.serving() == before
         is_said_to_be_down = "rollback-failed" in codes(result)
         assert is_said_to_be_down == (result["outcome"] == "failed")
-        assert is_back != is_said_to_be_down or name == "servers.verify", "the verdict isn't true"
+        assert is_back != is_said_to_be_down or name in ASKING, "the verdict isn't true"
         assert not is_said_to_be_down or (fault == "breaks" and name in essential)
 
         host.injector.arm()

@@ -24,7 +24,10 @@ def test_a_running_host_is_upgraded_moved_and_removed():
         key, revisions = set_up_the_last_release(old)
         upgrade(old, key, revisions)
         old.run(commands_under("everyday", "Backing up and moving").splitlines()[0])
-        backup, registry = machine.read("host.tar.gz"), machine.run("tar -c /var/lib/docker-registry | base64").stdout
+        backup, registry = (
+            machine.read("host.tar.gz"),
+            machine.run("tar -c /var/lib/docker-registry | base64").stdout,
+        )
 
     with Machine(disk()) as machine:
         new = Operator(machine)
