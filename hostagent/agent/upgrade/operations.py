@@ -101,8 +101,9 @@ class Upgrades:
         self, request: UpgradeRequest, actor: str, progress: Progress
     ) -> results.Upgraded | results.Unattended:
         if not request.auto:
+            left_out = results.listed(self._left_out(request))
             result = self._upgrade(request, actor, progress)
-            result["findings"] = [*result["findings"], *results.listed(self._left_out(request))]
+            result["findings"] = [*result["findings"], *left_out]
             return result
         profiles, outcomes = self._parts.configuration().profiles, []
         for name in (revision.profile for revision in self._parts.units.running().values()):
