@@ -52,6 +52,8 @@ LLAMA_DEATHS = {
     "failed to allocate compute buffers": "gpu-out-of-memory",
     "error loading model: unknown model architecture: 'x'": "model-unsupported",
     "exiting due to HTTP server error": "port-taken",
+    "quantized V cache requires flash_attn to be enabled": "attention-backend-unusable",
+    "V cache quantization requires flash_attn": "attention-backend-unusable",
     "error: invalid argument: --x": "bad-argument",
 }
 

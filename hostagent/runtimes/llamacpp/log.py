@@ -63,7 +63,7 @@ CAUSES = (
     ),
     Cause(
         "attention-backend-unusable",
-        r"V cache quantization requires flash_attn|quantized V cache was requested",
+        r"(V cache quantization|quantized V cache) (requires flash_attn|was requested)",
         "Set attention_backend to flash_attn, or kv_cache_dtype to f16.",
     ),
     Cause("model-missing", r"failed to open GGUF file", "Check the model's path, and its SELinux label."),
