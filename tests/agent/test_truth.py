@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from hostagent.agent.api import metrics
+from hostagent.agent.api.status import checkup
 from hostagent.agent.gateway_control.on_demand import OnDemand
 from tests import samples
 from tests.machine.vm import free_port
@@ -218,3 +219,10 @@ def test_notify_tells_of_what_it_is_asked_to_once_each(host, tmp_path, events, k
         host.wait(70)
         host.restart_daemon()
     assert [json.loads(line)["kind"] for line in told.read_text().splitlines()] == kinds
+
+
+@pytest.mark.parametrize(("listen", "is_open"), [("0.0.0.0", True), ("127.0.0.1", False)])
+def test_doctor_names_a_server_that_anyone_can_reach_with_no_key(host, listen, is_open):
+    samples.write(host.folder, host={"port": host.port, "listen": listen})
+    host.ask("switch", "a")
+    assert ("open-to-all" in codes(checkup(host.parts))) == is_open

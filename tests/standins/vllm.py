@@ -11,6 +11,7 @@ Variables that begin with STANDIN_ give it its traits:
   SLOW_ABOVE   a prompt length beyond which it decodes at a third of its speed
   DRIFT        the share of each next token's probability that it gives to another token
   FORGETS      it finds nothing in a long prompt
+  NO_TEMPLATE  it is a base model, with no chat template
   NO_TOOLS     it writes tool calls as text
   TASK         embedding or rerank, for a model that doesn't generate
   TURN         how far its embeddings and scores are off
@@ -109,6 +110,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.send({"detail": "Not Found"}, 404)
         if request.get("model", name) != name:
             return self.send({"error": {"message": "The model does not exist."}}, 404)
+        if "messages" in request and "NO_TEMPLATE" in self.server.traits():
+            return self.send({"error": {"message": "You must provide a chat template."}}, 400)
         if "input" in request or "documents" in request:
             return self.pool(request)
         prompt = request["prompt"] if "prompt" in request else request["messages"][0]["content"]
@@ -177,8 +180,9 @@ class Handler(BaseHTTPRequestHandler):
         self.server.running += 1
         choice = {"delta": {"content": "a b"}} if is_chat else {"text": "a b"}
         try:
-            for _ in range(tokens // 2):
-                self.wfile.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
+            for left in reversed(range(tokens // 2)):
+                chunk = {"choices": [{**choice, "finish_reason": None if left else "length"}]}
+                self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
                 time.sleep(2 * self.server.token_s * (3 if is_slow else 1))
         finally:
             self.server.running -= 1

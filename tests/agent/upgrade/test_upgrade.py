@@ -15,6 +15,7 @@ from hostagent.agent.watch.watcher import Watcher
 from hostagent.findings import Refused
 from tests import samples
 from tests.injection import Killed
+from tests.machine.vm import free_port
 from tests.running import vllm_standin
 from tests.samples import NIGHTLY, QUICK_UPGRADE, codes, errors
 from tests.standins import vllm
@@ -424,3 +425,25 @@ def test_a_trial_that_is_cancelled_as_it_measures_gives_no_verdict(host):
     image = host.publish()
     result = Upgrades(host.operations).upgrade(UpgradeRequest(), "", progress := Progress(cancel_the_trial))
     assert (codes(result), result["comparison"]) == (["cancelled"], None)
+
+
+def test_a_sandbox_that_cannot_be_pulled_is_refused_before_any_task_is_asked(cli, host):
+    host.write(x={**host.profile, "upgrade": {**QUICK_UPGRADE, "skip_tasks": []}})
+    host.publish()
+    (refusal,) = cli("upgrade", "--json", exit_code=3)["findings"]
+    assert "quality.sandbox_image" in refusal["fix"]
+    assert (host.server.prompts, host.image()) == ([], host.first_image)
+
+
+def test_an_upgrade_with_no_name_says_which_groups_it_left_out(cli, host):
+    samples.write(host.folder, host={"port": host.port, "groups": {"side": {"port": free_port()}}})
+    host.write(a={"group": "side"})
+    host.ask("switch", "a")
+    assert "other-groups" in codes(cli("upgrade", "--check", "--json"))
+    assert "other-groups" not in codes(cli("upgrade", "x", "--check", "--json"))
+
+
+def test_ask_lets_a_model_with_no_chat_template_go_on_with_the_text(cli, host):
+    host.server.traits = lambda: {"NO_TEMPLATE": True}
+    assert cli("ask", "Once", "--system", "A tale", "--max-tokens", 3, "--json")["output_tokens"] == 3
+    assert host.server.prompts == ["A tale\n\nOnce"]
