@@ -25,15 +25,21 @@ class Search:
         """`best` holds the best so far, however this ends."""
         self._improves({})
         self._improves(self._guess())
-        for knob in self._knobs:
-            place = knob.values.index(self.best.get(knob.name, knob.current))
-            if knob.is_ordered:
-                _ = self._climb(knob, knob.values[place + 1 :]) or self._climb(
-                    knob, knob.values[:place][::-1]
-                )
-            else:
-                for value in knob.values:
-                    self._improves(_with(self.best, knob, value))
+        before, knobs = None, self._knobs
+        while before != self.best:
+            before = self.best
+            for knob in knobs:
+                self._turn(knob)
+            # The best sizes depend on each other, so a gain makes them worth another look.
+            knobs = [knob for knob in knobs if knob.is_ordered]
+
+    def _turn(self, knob: Knob) -> None:
+        place = knob.values.index(self.best.get(knob.name, knob.current))
+        if not knob.is_ordered:
+            for value in knob.values:
+                self._improves(_with(self.best, knob, value))
+        elif not self._climb(knob, knob.values[place + 1 :]):
+            self._climb(knob, knob.values[:place][::-1])
 
     def _guess(self) -> Changes:
         """For each knob, the value nearest to the runtime's guess that the plan allows."""

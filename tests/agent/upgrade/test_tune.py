@@ -66,7 +66,7 @@ def test_it_finds_the_best_settings_that_start_and_answer_rightly_and_applies_th
         "cuda_graphs": "true",
         "args": ["--max-num-batched-tokens=8192"],
     }
-    assert (outcomes.count("failed"), outcomes[-1], len(outcomes) <= 9) == (1, "spoils-answers", True)
+    assert (outcomes.count("failed"), outcomes.count("spoils-answers"), len(outcomes) <= 10) == (1, 1, True)
     assert (result["comparison"]["verdict"], "\n+slots: 16\n" in result["diff"]) == ("improved", True)
     assert host.serving() == before and (host.folder / "x.yaml").read_text().startswith("# Mine.")
     host.assert_settled()
