@@ -47,7 +47,8 @@ def public_names():
 def _defined(scope, prefix):
     for node in scope.body:
         if isinstance(node, ast.Assign):
-            names = [name.id for name in ast.walk(node.targets[0]) if isinstance(name, ast.Name)]
+            written = (name for name in ast.walk(node.targets[0]) if isinstance(name, ast.Name))
+            names = [name.id for name in written if isinstance(name.ctx, ast.Store)]
         elif isinstance(node, ast.AnnAssign):
             # A class's fields are its parameters.
             names = [node.target.id] if isinstance(scope, ast.Module) else []

@@ -35,10 +35,12 @@ TAG = "docker.io/vllm/vllm-openai:nightly"
 SWEEP = "--contexts 256,512 --repeats 3 --output-tokens 4"
 COMMANDS = [
     "check", "list", "pull a", "switch a --dry-run", "switch a", "switch dies", "stop", "rollback",
+    "restart", "hold", "resume",
     "switch x", "render x", "plan", "diagnose server.log", f"bench run {SWEEP} -o speeds.json",
     "quality --skip code -o quality.json", "bench compare speeds.json speeds.json", "upgrade --check",
     "upgrade", "prune", "status", "history", "switch absent", "key create ci", "key list", "key revoke ci",
-    "export litellm", "export kserve x", "import run.sh", "init",
+    "export litellm", "export kserve x", "import run.sh", "init", "ask hi --max-tokens 4", "diff a",
+    "history 1", "cancel", "backup backup.tar.gz", "restore backup.tar.gz", "new ./model",
 ]  # fmt: skip
 EXIT_CODES = {"switch dies": 4, "switch absent": 2, "init": 3}
 
@@ -144,6 +146,7 @@ if __name__ == "__main__":
             *host.folder.glob("*.yaml"),
             "speeds.json",
             "quality.json",
+            "backup.tar.gz",
             *host.locations.state.glob("essentials.json"),
         ):
             shutil.copy(file, folder)

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from hostagent import revision
+from hostagent import locations, revision
+from hostagent.backup.unpacking import unpack
 from hostagent.base import codec
 from hostagent.bench import results
 from hostagent.bench.quality.scoring import Quality
@@ -113,4 +114,16 @@ def test_results_open_whole(release):
 def test_the_essentials_alone_bring_back_what_is_committed(file, tmp_path):
     shutil.copy(file, tmp_path)
     with contextlib.closing(Store(tmp_path / "state.db")) as store:
+        assert store.committed()["main"].profile == "x" and store.client_keys()
+
+
+@pytest.mark.parametrize("file", [it for release in RELEASES for it in release.glob("backup.tar.gz")])
+def test_a_backup_unpacks_whole(file, folder):
+    (places := locations.of_user()).state.mkdir(parents=True)
+    written, findings = unpack(places, file, overwrites=False)
+    kept = {path.name: path.read_text() for path in file.parent.glob("*.yaml")}
+    assert {
+        path.name: path.read_text() for path in written if path.suffix == ".yaml"
+    } == kept and not findings
+    with contextlib.closing(Store(places.restoring)) as store:
         assert store.committed()["main"].profile == "x" and store.client_keys()
