@@ -18,9 +18,9 @@ DROP_IN = "/etc/systemd/system/hostagent.service.d/faults.conf"
 def assert_settled(host, name):
     """systemd, the boot choice and the database agree, and the model answers."""
     host.eventually(
-        f"hostagent status | grep -E '^main +{name} +serving .* {name}$' && ! hostagent status | grep "
-        "'Under way'"
+        f"hostagent status | grep '^main: {name} is serving' && ! hostagent status | grep 'Under way'"
     )
+    assert host.hostagent("status")["groups"][0]["committed"] == name
     assert host.active() == host.boot_choices() == [name]
     assert host.answering() == name
     host.run("! ls /run/containers/systemd/model@*")

@@ -59,9 +59,9 @@ def test_a_gateway_that_cannot_start_fails_the_switch_and_the_trial_run(host, br
     broken_gateway()
     host.write_profile("host", {"gateway": True})
     result = host.hostagent("switch", "b", exit_code=4)
-    assert codes(result)[0] == "gateway-failed"
+    assert codes(result)[:2] == ["gateway-added", "gateway-failed"]
     # systemd keeps starting it again, so the look may find the exit status, or only the log's line.
-    assert re.search("status 226|/absent: No such file", result["findings"][0]["message"])
+    assert re.search("status 226|/absent: No such file", result["findings"][1]["message"])
     assert host.answering() == "a"
 
     before = host.run(TRACES).stdout
