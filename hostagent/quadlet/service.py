@@ -6,7 +6,7 @@ from pathlib import Path
 from hostagent.base.sizes import KIB
 from hostagent.locations import SERVING_FOLDER, server_name
 from hostagent.quadlet.container import STOP_TIMEOUT_S
-from hostagent.quadlet.names import Neighbour, may_share_gpu, server_unit
+from hostagent.quadlet.names import Neighbour, key_file, may_share_gpu, server_unit
 from hostagent.quadlet.syntax import Section, words
 from hostagent.revision import Revision
 from hostagent.runtimes import RUNTIMES
@@ -82,15 +82,20 @@ def _wait_ready(revision: Revision, state: Path) -> str:
 
 def _standby(revision: Revision, state: Path, verb: str) -> str:
     """`host/standby` explains the arguments."""
-    key_variable = RUNTIMES[revision.runtime].api_key_variable
-    has_key = revision.given_key_variable or key_variable in dict(revision.secrets)
     command = ["/bin/bash", str(state / "standby"), verb, server_unit(revision), revision.container_name]
     folder = f"%t/{SERVING_FOLDER}/{server_name(revision.profile, revision.id)}"
     settings = [
         revision.standby or "none",
         revision.server_url,
         revision.health_path if revision.probe == "health" else "-",
-        key_variable if key_variable and has_key else "-",
+        _key_source(revision, state),
         str(revision.weights_bytes // KIB),
     ]
     return f"{words(command)} {folder} {words(settings)}"
+
+
+def _key_source(revision: Revision, state: Path) -> str:
+    if revision.given_key_variable:
+        return str(key_file(state, revision.given_key_variable))
+    variable = RUNTIMES[revision.runtime].api_key_variable
+    return variable if variable and variable in dict(revision.secrets) else "-"
