@@ -122,7 +122,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.send({"error": {"message": f"The maximum context length is {CONTEXT}."}}, 400)
         if request.get("stream"):
             self.server.prompts.append(prompt)
-            return self.stream(prompt_tokens, request["max_tokens"], is_chat="messages" in request)
+            return self.stream(prompt_tokens, request.get("max_tokens", 16), is_chat="messages" in request)
         if "prompt" in request or request.get("logprobs"):
             return self.continue_text(request, prompt, prompt_tokens)
         self.server.prompts.append(prompt)
