@@ -87,7 +87,9 @@ def test_it_shows_and_cancels_a_switch_that_someone_else_began_and_keeps_its_fai
     expect(page.locator("#history details[open]")).to_contain_text("runtime: vllm → llamacpp")
 
 
-def test_it_mends_a_hung_model_applies_an_edit_upgrades_asks_and_stops(page, host, expect):
+def test_it_mends_a_hung_model_applies_an_edit_upgrades_asks_and_stops(page, host, expect, monkeypatch):
+    # The stand-in keeps its port through a stop.
+    monkeypatch.setattr("hostagent.host.ports.bind_error", lambda *_: None)
     operations, group = page.locator("#operations"), page.get_by_role("article")
     host.parts.servers.silence("x")
     expect(group).to_contain_text("not-answering")

@@ -1,6 +1,7 @@
 """`tune`, with speeds that follow the arguments. `scripts/bench tuning` has the real servers."""
 
 import math
+import time
 
 import pytest
 
@@ -148,8 +149,10 @@ def test_more_slots_never_come_out_of_a_request_s_context(host):
 
 def test_a_budget_that_runs_out_exits_5_with_the_best_so_far(cli, host, monkeypatch):
     monkeypatch.setattr("hostagent.agent.tuning.tuner.TRIES_KEPT_BACK", 10**6)
+    # A try's time is kept to a tenth of a second.
+    host.speed_of = lambda flags: time.sleep(0.03) or speed_of(flags)
     result = cli("tune", "x", "--budget", "10m", "--json", exit_code=5)
-    assert (codes(result)[-1], len(result["tries"]) <= 2) == ("run-incomplete", True)
+    assert (codes(result)[-1], len(result["tries"])) == ("run-incomplete", 1)
 
 
 def test_a_clear_loser_gets_fewer_rounds_and_other_traffic_is_noticed():
