@@ -16,7 +16,7 @@ from hostagent.findings import Finding, Invalid
 
 SHORTEST_CONTEXT = 1024
 # A prompt's length is known only afterwards, so it aims a little short.
-FILL = 0.96
+FILL, LEAST_SPARE_TOKENS = 0.96, 32
 WARM_UP_WORDS = (4, 44)
 # A context that fails this often is given up.
 MAX_ERRORS = 2
@@ -133,9 +133,12 @@ class Sweep:
             self._extensions = {}
             short = self._ask(few)
         # No word takes more tokens than the whole prompt does for each of its words.
+        self._tokens_per_word = short.prompt_tokens / prompts.LEAST_WORDS
         room = longest - self._settings.output_tokens - short.prompt_tokens
-        many = few + min(max(room * prompts.LEAST_WORDS // short.prompt_tokens, 1), many - few)
-        self._tokens_per_word = max((self._ask(many).prompt_tokens - short.prompt_tokens) / (many - few), 0.5)
+        if (many - few) * self._tokens_per_word <= room:
+            self._tokens_per_word = max(
+                (self._ask(many).prompt_tokens - short.prompt_tokens) / (many - few), 0.5
+            )
         self._fixed_tokens = short.prompt_tokens - few * self._tokens_per_word
         # The first estimate rests on few words, so the first long prompt keeps well clear of the limit.
         self._fill = 0.8
@@ -166,7 +169,8 @@ class Sweep:
         self._fill = FILL
 
     def _words(self, context: int) -> int:
-        room = context * self._fill - self._settings.output_tokens - self._fixed_tokens
+        filled = min(context * self._fill, context - LEAST_SPARE_TOKENS)
+        room = filled - self._settings.output_tokens - self._fixed_tokens
         return max(int(room / self._tokens_per_word), 1)
 
     def _ask(self, words: int) -> Timing:

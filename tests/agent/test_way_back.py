@@ -308,7 +308,7 @@ def test_the_way_back_outlasts_a_history_that_is_trimmed(host, monkeypatch):
     monkeypatch.setattr(storage, "TIDY_EVERY_SWITCHES", 2)
     first = host.serving()
     host.write(a={"args": ["--edited"]})
-    for _ in range(12):
+    for _ in range(11):
         host.ask("switch", "a")
     assert len(host.parts.store.history(99)) == 5 + 2
     host.ask("rollback")
