@@ -1,8 +1,13 @@
 """The commands that operators reach for: ask, restart, diff, logs, hold, prune."""
 
+import socket
+import threading
+import time
+
 import pytest
 
 from hostagent.agent.gateway_control.on_demand import OnDemand
+from hostagent.agent.gateway_control.sockets import GatewayUnits
 from hostagent.findings import Refused
 from tests import samples
 from tests.machine.vm import free_port
@@ -144,3 +149,18 @@ def test_help_names_every_command_under_one_task(cli):
     listed = sorted(name for names in TASKS.values() for name in names)
     assert listed == sorted(name for name, command in main.commands.items() if not command.hidden)
     assert "Change what runs:\n  switch " in cli("--help").stdout
+
+
+def test_a_switch_waits_for_a_gateway_that_is_just_letting_go_of_the_port(host, monkeypatch):
+    def close_slowly(_units):
+        with socket.create_server(("127.0.0.1", host.port)):
+            is_closing.set()
+            time.sleep(0.3)
+
+    host.ask("stop")
+    is_closing = threading.Event()
+    monkeypatch.setattr(GatewayUnits, "close", lambda units: is_closing.is_set() or close_slowly(units))
+    (closing := threading.Thread(target=host.parts.gateways.arrange, args=("main", None))).start()
+    is_closing.wait()
+    assert host.ask("switch", "b")["outcome"] == "done"
+    closing.join()

@@ -36,6 +36,11 @@ class Gateways:
     def units(self, group: str) -> GatewayUnits:
         return GatewayUnits(self._locations, self._parts.systemd, group)
 
+    def port(self, group: str) -> int | None:
+        """A gateway that is being closed still has its port, so this waits for that to end."""
+        with self._arranging:
+            return self.units(group).port
+
     def hold(self, group: str, reason: str) -> Hold:
         return Hold(self.door(group), reason)
 

@@ -43,7 +43,7 @@ def check(
     }
     # A sleeper that has the port is stopped for it.
     free_soon |= {revision.port for revision in parts.units.servers.alive() if revision.group == target.group}
-    free_soon.add(parts.gateways.units(target.group).port or 0)
+    free_soon.add(parts.gateways.port(target.group) or 0)
     findings = [
         *parts.gateways.problems(target, outgoing),
         *_group(parts, target),
