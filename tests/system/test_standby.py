@@ -69,7 +69,7 @@ def test_a_profile_gains_and_loses_standby_dies_and_comes_back_at_boot(operator,
     host.run("podman kill $(podman ps -q)")
     host.eventually("test $(systemctl show -P NRestarts model@x) = 1 && systemctl is-active model@x")
     assert "loading model" in host.run("hostagent logs -n 2000").stdout
-    assert host.hostagent("diagnose")["became_ready"]
+    assert host.hostagent("diagnose", "--latest")["became_ready"]
     host.run("systemctl disable hostagent")
     host.machine.reboot()
     host.eventually("systemctl is-active model@x", timeout_s=300)
