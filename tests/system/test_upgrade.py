@@ -57,6 +57,8 @@ def test_an_equal_image_is_kept_by_the_timer_s_unit_which_notifies(host):
 
 @pytest.mark.matrix
 def test_an_image_that_loses_flashinfer_is_rolled_back_remembered_and_pruned(host):
+    # What the profiles of other tests have left, such as their compile caches.
+    host.hostagent("prune", "--yes")
     host.publish("localhost/vllm:latest", TAG, "STANDIN_BACKEND=FLASH_ATTN")
     rejected = assert_rolled_back(host, ["backend-changed"])["candidate"]["image"]
     assert host.hostagent("upgrade")["outcome"] == "skipped"
