@@ -172,10 +172,11 @@ def _diagnosed(parts: Parts, run: _Run) -> Json:
     found = diagnose(
         log, RUNTIMES[known.runtime] if known else None, wants_gpu=not known or known.gpus != ()
     ).report()
-    # The journal may have dropped the run by now, but its cause was stored.
-    stored = {"findings": results.listed(run.causes), "exit_code": Exit.FAILED} if run.causes else {}
+    # A crash's log lacks its exit status, and the journal may have dropped a run by now.
+    if run.causes and (run.kind == "crash" or found["exit_code"] != Exit.FAILED):
+        found |= {"findings": results.listed(run.causes), "exit_code": Exit.FAILED}
     about = {key: getattr(run, key) for key in ("profile", "revision", "ended_at", "history_id")}
-    return {"run": run.kind, **about, **found, **stored}
+    return {"run": run.kind, **about, **found}
 
 
 def _last_tried(parts: Parts, name: str) -> Revision | None:
