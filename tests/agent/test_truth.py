@@ -158,6 +158,8 @@ def test_diagnose_and_history_explain_the_switch_that_failed(cli, host):
     text = cli("diagnose", exit_code=1).stdout
     assert "the start that failed at" in text and "hostagent history 2" in text and "[bad-argument]" in text
     assert codes(cli("diagnose", "a", "--json", exit_code=1)) == ["bad-argument"]
+    host.systemd.logs.clear()
+    assert codes(cli("diagnose", "a", "--json", exit_code=1)) == ["start-failed", "bad-argument"]
     story = cli("history", "2").stdout
     assert "rolled-back" in story and "+ args: --die\n+ context: 300\n" in story
     assert codes(cli("history", "99", "--json", exit_code=2)) == ["unknown-switch"]
