@@ -316,11 +316,14 @@ def rebuild(
     )
 
 
+def mount_options(revision: Revision) -> tuple[str, ...]:
+    """The shared label z, since the private Z would lock other containers out of the same files."""
+    return ("ro", "z") if revision.selinux_label else ("ro",)
+
+
 def model_mounts(revision: Revision, locate: Callable[[ModelFile], str] | None = None) -> list[Mount]:
     """One mount a file: the hub's cache links out of a repository's folder, and links may move later."""
-    # The shared label z, since the private Z would lock other containers out of the same files.
-    options = ("ro", "z") if revision.selinux_label else ("ro",)
-    mounts = []
+    options, mounts = mount_options(revision), []
     for model, folder in zip(revision.models, MODEL_FOLDERS, strict=False):
         mounts += [
             Mount(locate(file) if locate else file.path, f"{folder}/{file.name}", options)

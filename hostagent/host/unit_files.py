@@ -12,6 +12,7 @@ from hostagent import quadlet
 from hostagent.findings import Finding, Refused
 from hostagent.host.disk import replace_file, sync_folder
 from hostagent.locations import server_name
+from hostagent.quadlet.keys import GUARD_FILE
 
 GENERATORS = (
     Path("/usr/libexec/podman/quadlet"),
@@ -129,10 +130,12 @@ def _named(folder: Path, pattern: str) -> list[str]:
 
 def install_wait_ready(state: Path) -> None:
     """Copies of the units' scripts, so that models still start during an upgrade or after a removal."""
-    for name in ("wait-ready", "standby"):
+    for name in ("wait-ready", "standby", GUARD_FILE):
         script, copy = resources.files(__package__).joinpath(name).read_bytes(), state / name
         if not copy.exists() or copy.read_bytes() != script:
             replace_file(copy, script)
+            # A container's user may be anyone, whatever the daemon's umask is.
+            copy.chmod(0o644)
 
 
 def find_generator() -> Path:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from hostagent.quadlet.container import PROFILE_LABEL, STOP_TIMEOUT_S, container_section
+from hostagent.quadlet.keys import guard_mounts, key_entries
 from hostagent.quadlet.names import Neighbour, file_name, key_file, may_share_gpu, server_unit, unit_name
 from hostagent.quadlet.service import RESTART_PAUSE_S, server_section, service_section
-from hostagent.quadlet.syntax import MARKER, Section, unit_text, word
+from hostagent.quadlet.syntax import MARKER, Section, unit_text
 from hostagent.revision import ModelFile, Revision, model_mounts
 
 __all__ = [
@@ -84,11 +85,8 @@ def render_server(revision: Revision, state: Path, locate: Callable[[ModelFile],
 
 
 def _container(revision: Revision, state: Path, locate: Callable[[ModelFile], str] | None) -> Section:
-    entries = container_section(revision, model_mounts(revision, locate))
-    # It is no part of the revision, so a running server keeps going, and has it from its next start.
-    if variable := revision.given_key_variable:
-        entries.append(("EnvironmentFile", word(str(key_file(state, variable)))))
-    return entries
+    mounts = [*model_mounts(revision, locate), *guard_mounts(revision, state)]
+    return [*container_section(revision, mounts), *key_entries(revision, state)]
 
 
 def _quadlet(revision: Revision) -> Section:

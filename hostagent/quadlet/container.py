@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 from hostagent.config.profile import Mount
+from hostagent.quadlet.keys import guard_args
 from hostagent.quadlet.syntax import Section, literal, word, words
 from hostagent.revision import Revision, cache_volume, socket_address
 from hostagent.runtimes import RUNTIMES
@@ -52,7 +53,7 @@ def container_section(revision: Revision, weights: list[Mount]) -> Section:
     if revision.entrypoint:
         entries.append(("Entrypoint", literal(json.dumps(revision.entrypoint, separators=(",", ":")))))
     if revision.args:
-        entries.append(("Exec", words(revision.args)))
+        entries.append(("Exec", words([*revision.args, *guard_args(revision)])))
     return entries
 
 

@@ -180,6 +180,12 @@ class Runtime(ABC):
         """Makes the server keep there the code that it would otherwise compile at each start."""
         return {}
 
+    def middleware_args(
+        self, name: str, entrypoint: Sequence[str], settings: Sequence[str]
+    ) -> tuple[str, ...]:
+        """They put a Python class before every route of a server whose own key leaves some of them open."""
+        return ()
+
     def standby_mode(self, profile: Profile) -> StandbyMode | None:
         """None for a server that has to be stopped to free its GPU."""
         if not profile.standby:

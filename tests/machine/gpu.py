@@ -61,7 +61,7 @@ def install_gpu(operator):
         f"""
         truncate -s +{size} /srv/models/small/model.safetensors; touch /srv/shared/gate
         podman create --name draft {PYTHON_IMAGE} true; podman cp /srv/image/. draft:/
-        podman commit --quiet draft localhost/vllm:latest; podman rm draft
+        podman commit --quiet --change ENV=PYTHONPATH=/from-image draft localhost/vllm:latest; podman rm draft
         systemctl daemon-reload; systemctl restart hostagent
         """
     )

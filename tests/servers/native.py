@@ -50,6 +50,7 @@ def podman_run(text):
     parser.add_argument("--network")
     parser.add_argument("--env", action="append", default=[])
     parser.add_argument("--env-file", type=Path)
+    parser.add_argument("--env-merge", action="append", default=[])
     parser.add_argument("-v", action="append", default=[], dest="volumes")
     options, _ = parser.parse_known_args(words[:place])
     return argparse.Namespace(**vars(options), image=words[place], args=words[place + 1 :])
@@ -70,6 +71,7 @@ class Systemd(standins.Systemd):
     def __init__(self, locations):
         super().__init__(locations)
         self.state = locations.state
+        install_wait_ready(self.state)
         self.processes, self.invocations, self.variables, self.runs = {}, {}, {}, 0
         self._commands = ThreadingHTTPServer(("127.0.0.1", 0), _Command)
         self._commands.run = self._run_command
@@ -121,7 +123,11 @@ class Systemd(standins.Systemd):
                 (source := self.state / "volumes" / source).mkdir(parents=True, exist_ok=True)
             mounts.append((source, target, "ro" in "".join(options)))
         in_file = run.env_file.read_text().split() if run.env_file else []
-        env = [variable.split("=", 1) for variable in (*in_file, *run.env)]
+        merged = [
+            subprocess.check_output(["/bin/sh", "-c", f'printf %s "{variable}"'], env=image.env, text=True)
+            for variable in run.env_merge
+        ]
+        env = [variable.split("=", 1) for variable in (*merged, *in_file, *run.env)]
         self.variables[unit] = dict(env)
         command = sandboxed(image, [*(run.entrypoint or image.entrypoint), *run.args], env, mounts)
         self.runs += 1
@@ -141,7 +147,6 @@ class Systemd(standins.Systemd):
 
     def _execute(self, unit, text, keys, process=None):
         """The unit's own scripts."""
-        install_wait_ready(self.state)
         (folder := self.runtime / re.search(r"RuntimeDirectory=(.*)", text)[1]).mkdir(
             parents=True, exist_ok=True
         )

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from hostagent.bench import traffic
-from hostagent.bench.endpoint import Endpoint, metric
+from hostagent.bench.endpoint import Endpoint, RequestFailed, metric
 from hostagent.runtimes import RUNTIMES
 from hostagent.runtimes.diagnosis import diagnose
 from tests.samples import codes
@@ -55,6 +55,17 @@ def keep_the_contract(host, release):
 
 def test_it_keeps_the_contract_that_its_stand_in_does(host):
     keep_the_contract(host, images.VLLM_OLD)
+
+
+def test_its_own_port_gives_nothing_but_health_and_metrics_without_the_key(host):
+    stranger, request = Endpoint(host.server.url), {"model": "model", "prompt": "Hi", "max_tokens": 1}
+    for path in ("/invocations", "/tokenize", "/v1/completions"):
+        with pytest.raises(RequestFailed) as refusal:
+            stranger.fetch(path, request)
+        assert refusal.value.status == 401
+    assert stranger.fetch("/health") == b"" and b"vllm:" in stranger.fetch("/metrics")
+    gateway = Endpoint(host.parts.store.committed()["main"].url)
+    assert json.loads(gateway.fetch("/invocations", request))["usage"]["completion_tokens"] == 1
 
 
 def test_the_gateway_passes_a_stream_and_a_tool_call(host):

@@ -25,9 +25,11 @@ answering, and a request waits until someone wakes the server. No real GPU has c
 """
 
 import argparse
+import asyncio
 import json
 import math
 import os
+import pkgutil
 import re
 import sys
 import threading
@@ -58,7 +60,7 @@ class Server(ThreadingHTTPServer):
         self.name, self.traits, self.token_s, self.kv_tokens = name, traits, token_s, kv_tokens
         self.answers, self.prompts = dict(ANSWERS), []
         self.prompted = self.generated = self.running = 0
-        self.refusal = lambda request: None
+        self.refusal, self.middleware = lambda request: None, None
         self.has_sleep_routes, self.held_mib, self.word, self.awake = False, 0, " blue", threading.Event()
         self.awake.set()
 
@@ -88,6 +90,26 @@ class Server(ThreadingHTTPServer):
 
 
 class Handler(BaseHTTPRequestHandler):
+    def parse_request(self):
+        return super().parse_request() and (not self.server.middleware or asyncio.run(self.is_let_through()))
+
+    async def is_let_through(self):
+        said = {}
+
+        async def app(*_):
+            pass
+
+        async def note(message):
+            said.update(message)
+
+        headers = [(name.lower().encode(), value.encode()) for name, value in self.headers.items()]
+        scope = {"type": "http", "method": self.command, "path": self.path.partition("?")[0]}
+        await self.server.middleware(app)({**scope, "headers": headers}, None, note)
+        if said:
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.send(said["body"].decode(), said["status"])
+        return not said
+
     def do_GET(self):
         pages = {
             "/health": "",
@@ -227,6 +249,7 @@ def main():
         "max-model-len",
         "shutdown-timeout",
         "attention-backend",
+        "middleware",
     ):
         parser.add_argument(f"--{flag}")
     parser.add_argument("--gpu-memory-utilization", type=float, default=0.92)
@@ -251,6 +274,7 @@ def main():
     server = Server(address, options.served_model_name, lambda: traits, kv_tokens=kv_tokens)
     server.has_sleep_routes = options.enable_sleep_mode and "VLLM_SERVER_DEV_MODE" in os.environ
     server.held_mib = held_mib
+    server.middleware = options.middleware and pkgutil.resolve_name(options.middleware)
     return server.serve_forever()
 
 

@@ -120,6 +120,10 @@ def test_vllm_sleeps_and_wakes_and_each_way_of_failing_at_it_costs_only_a_cold_s
         ("y", 1200),
     ]
     assert " 404 " in card.run("curl -si -X POST 127.0.0.1:8000/sleep").stdout
+    container = "$(podman ps -q --filter label=io.hostagent.profile=x)"
+    own_port = f"$(podman port {container} | cut -d' ' -f3)"
+    assert " 401 " in card.run(f"curl -si -X POST {own_port}/sleep").stdout
+    assert "PYTHONPATH=/hostagent:/from-image" in card.run(f"podman inspect {container}").stdout
 
     assert switch("y", "forgets") == (False, ["wake-failed"])
     assert switch("x", "keeps") == (True, ["standby-ended"])

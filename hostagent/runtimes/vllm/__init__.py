@@ -88,6 +88,12 @@ class Vllm(Runtime):
         # An image may forbid writing, and Python would then compile everything each time.
         return {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
 
+    def middleware_args(
+        self, name: str, entrypoint: Sequence[str], settings: Sequence[str]
+    ) -> tuple[str, ...]:
+        is_rust = any("VLLM_USE_RUST_FRONTEND" in setting for setting in settings)
+        return ("--middleware", name) if tuple(entrypoint) == arguments.ENTRYPOINT and not is_rust else ()
+
     def gpus(self, profile: Profile) -> tuple[str, ...]:
         if profile.gpus is None:
             return tuple(str(index) for index in range(arguments.ranks(profile)))

@@ -12,6 +12,8 @@ from hostagent.runtimes.base import CACHE_FOLDER, Launch, Release, Surroundings,
 from hostagent.runtimes.flags import Flags, option
 from hostagent.runtimes.vllm import drafts
 
+# Older images start `python3 -m …api_server`, which takes no positional model.
+ENTRYPOINT = ("vllm", "serve")
 KEY_FLAGS = {
     "served_name": ("--served-model-name",),
     "context": ("--max-model-len",),
@@ -96,8 +98,7 @@ def launch(profile: Profile, surroundings: Surroundings) -> Launch:
     return Launch(
         [*args, *profile.args],
         port,
-        # Older images start `python3 -m …api_server`, which takes no positional model.
-        entrypoint=("vllm", "serve"),
+        entrypoint=ENTRYPOINT,
         env=env,
         # Ranks talk through /dev/shm, of which a container gets 64 MiB. Only what is used costs RAM.
         shm_bytes=(10 if ranks(profile) > 1 else 2) * GIB,
