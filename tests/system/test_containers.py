@@ -47,7 +47,7 @@ def test_arguments_variables_secrets_and_paths_arrive_unchanged(host):
     seen = host.http("/")
     assert seen["args"] == AWKWARD
     assert {name: seen["env"][name] for name in [*env, "TOKEN"]} == {**env, "TOKEN": "s3cret-value"}
-    places = "systemctl cat model@awkward; journalctl -b; cat /var/lib/hostagent/*"
+    places = "systemctl cat model@awkward; journalctl -b; find /var/lib/hostagent -type f -exec cat {} +"
     assert "s3cret-value" not in host.run(places).stdout
 
 
