@@ -52,6 +52,8 @@ def test_restart_a_hold_across_a_reboot_and_the_cache_of_a_profile_that_is_gone(
     either.hostagent("resume")
     assert either.answering() == "a" and either.boot_choices() == ["a"]
 
+    # The machine is shared, so other tests' profiles have left caches too.
+    either.hostagent("prune", "--yes")
     either.write_profile("kept", llama("kept"))
     either.run("for name in gone kept; do podman volume create hostagent-$name-cache; done")
     either.run(
