@@ -1,6 +1,6 @@
 runtime: llamacpp
 image: ghcr.io/ggml-org/llama.cpp:server
-model: /tmp/tmpt7o1lyro/c/hostagent/tiny.gguf
+model: /tmp/tmpwtarj9rp/c/hostagent/tiny.gguf
 gpus: []
 args:
 - --die

@@ -1,4 +1,4 @@
-port: 40143
+port: 38829
 default: a
 gpus:
 - name: NVIDIA L4

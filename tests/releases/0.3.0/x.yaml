@@ -1,6 +1,6 @@
 runtime: vllm
 image: docker.io/vllm/vllm-openai:nightly
-model: /tmp/tmpt7o1lyro/model
+model: /tmp/tmpwtarj9rp/model
 gpus:
 - 0
 context: 4k
