@@ -36,7 +36,7 @@ function chart({ points, switches }, width) {
 }
 
 export function timeline({ groups, width }) {
-    if (!groups.length) return quiet("No server has generated anything since hostagent began to watch.");
+    if (!groups.length) return quiet("No speed has been measured from real traffic yet.");
     return [
         groups.map(group => [
             element("h3", {}, group.group),
