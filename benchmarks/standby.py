@@ -15,6 +15,7 @@ import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import yaml
@@ -55,8 +56,8 @@ def command(host, *words, exit_code=0):
 
 
 def start_bare(image, revision):
-    """The same server and mounts, with none of hostagent's caches."""
-    run = native.podman_run(quadlet.render_server(revision, Path("/")))
+    """The same server and mounts, with none of hostagent's caches, and with no key or guard."""
+    run = native.podman_run(quadlet.render_server(replace(revision, front=None), Path("/")))
     mounts = [(*volume.split(":")[:2], True) for volume in run.volumes if volume.startswith("/")]
     env = [variable.split("=", 1) for variable in run.env if "/cache" not in variable]
     words = native.sandboxed(image, [*run.entrypoint, *run.args], env, mounts)
